@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['USUAL_NAMES', 'LAST_RESORTS', 'GA4_SESSION', 'LAYOUTS', 'plain', 'named_like', 'Layout', 'matching_layout', 'Source',
-           'joined', 'assign_roles']
+           'joined', 'parse_columns', 'assign_roles']
 
 # %% ../../nbs/data/04_columns.ipynb #9ac5b1d0
 import re
@@ -99,7 +99,15 @@ def _from_layout(names: Sequence[str], expression: str) -> Source:
     sql = expression.format(**{name: f"{{{n}}}" for n, name in enumerate(wanted)}) if wanted else "{0}"
     return Source(tuple(_find(names, name) for name in wanted or [expression]), sql)
 
-# %% ../../nbs/data/04_columns.ipynb #edeedf7d
+# %% ../../nbs/data/04_columns.ipynb #00301792
+def parse_columns(pairs: Sequence[str]) -> dict[str, str]:
+    """Roles and their columns, from `ROLE=NAME` texts."""
+    for pair in pairs:
+        if "=" not in pair:
+            raise InputError(f"{pair!r} does not name a column: write ROLE=NAME, such as item=sku.")
+    return {role.strip().lower(): name.strip() for role, _, name in (pair.partition("=") for pair in pairs)}
+
+
 def assign_roles(names: Sequence[str], layout: str | None, chosen: Mapping[str, str]) -> dict[str, Source]:
     """The source of each role that the columns `names` can fill."""
     roles = {role: _from_layout(names, sql) for role, sql in (LAYOUTS[layout].roles if layout else {}).items()}

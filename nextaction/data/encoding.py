@@ -8,7 +8,7 @@ __all__ = ['GAP_BUCKETS', 'Vocabulary', 'learn_vocabulary', 'encode_columns', 'f
 
 # %% ../../nbs/data/16_encoding.ipynb #67b2eb28
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -28,6 +28,7 @@ class Vocabulary:
     counts: dict[str, np.ndarray]
     item_categories: dict[str, np.ndarray]
     has_times: bool
+    _parents: dict[tuple[str, str], np.ndarray] = field(default_factory=dict, repr=False)
 
     @cached_property
     def code_of(self) -> dict[str, dict[str, int]]:
@@ -44,9 +45,11 @@ class Vocabulary:
         """For each code of `child`, its code in the category target `parent`."""
         if child == "item":
             return self.item_categories[parent]
-        parents = np.zeros(self.size(child), np.int32)
-        parents[self.item_categories[child]] = self.item_categories[parent]
-        return parents
+        if (child, parent) not in self._parents:
+            parents = np.zeros(self.size(child), np.int32)
+            parents[self.item_categories[child]] = self.item_categories[parent]
+            self._parents[child, parent] = parents
+        return self._parents[child, parent]
 
     def decode(self, target: str, codes: np.ndarray, sessions: Sessions) -> np.ndarray:
         size = self.size(target)
@@ -121,9 +124,10 @@ def encode_columns(vocabulary: Vocabulary, columns: Mapping[str, Any], lengths: 
             codes[target], unseen[target] = _encode_ids(columns[target], code_of)
         else:
             codes[target], unseen[target] = np.full(len(codes["item"]), MISSING, np.int32), np.empty(0, object)
-    for target, of_item in vocabulary.item_categories.items():
-        is_known = codes["item"] < len(of_item)
-        codes[target][is_known] = of_item[codes["item"][is_known]]
+    for target in vocabulary.item_categories:  # a known item has its category, and a known category its levels
+        child = "item" if target == "category" else "category"
+        is_known = (codes[child] >= 0) & (codes[child] < vocabulary.size(child))
+        codes[target][is_known] = vocabulary.parents(child, target)[codes[child][is_known]]
     if "seconds" in columns:
         codes["gap"] = _encode_gaps(columns["seconds"], ends - lengths)
     else:

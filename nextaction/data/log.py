@@ -148,7 +148,8 @@ def _read_part(log: Log, table: Table, options: Reading) -> str:
 # %% ../../nbs/data/12_log.ipynb #f31bf207
 def _read_events(log: Log, tables: Sequence[Table], options: Reading) -> list[str]:
     """Fill the table `raw`, and name its columns that hold anything."""
-    db, names = log.db, []
+    db = log.db
+    names: list[str] = []
     for table in tables:
         query = _read_part(log, table, options)
         if names and db.connection.sql(query).columns != names:

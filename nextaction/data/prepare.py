@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['CLEANING_KEY', 'events_of', 'clean_in_duckdb', 'public', 'with_levels', 'to_frame', 'read_log', 'warn_of_skipped',
-           'remembered_cleaning', 'Prepared', 'prepare', 'sessionize', 'write_sessions', 'inspect_log']
+           'remembered_cleaning', 'Prepared', 'prepare', 'sessionize', 'write_sessions', 'prepare_in_duckdb',
+           'inspect_log', 'summary_text']
 
 # %% ../../nbs/data/14_prepare.ipynb #098a58ec
 import json
@@ -32,9 +33,9 @@ def events_of(log: Log) -> nw.LazyFrame:
     return nw.from_native(log.db.connection.sql("FROM events"))
 
 
-def clean_in_duckdb(log: Log, cleaning: Cleaning) -> tuple[DuckDBPyRelation, dict[str, int]]:
+def clean_in_duckdb(log: Log, cleaning: Cleaning, may_empty: bool = False) -> tuple[DuckDBPyRelation, dict[str, int]]:
     """The log's sessions in order, and how many events each step removed."""
-    if cleaning.events and "event" in log.roles:
+    if cleaning.events and "event" in events_of(log).columns and not may_empty:
         present = [
             name for (name,) in log.db.run("SELECT DISTINCT event FROM events WHERE event IS NOT NULL ORDER BY 1")
         ]
@@ -50,7 +51,7 @@ def clean_in_duckdb(log: Log, cleaning: Cleaning) -> tuple[DuckDBPyRelation, dic
         events.to_native().to_table(f"step{number % 2}")
         return nw.from_native(log.db.connection.table(f"step{number % 2}"))
 
-    events, removed = clean(events_of(log), cleaning, settle)
+    events, removed = clean(events_of(log), cleaning, settle, may_empty)
     return in_session_order(events).to_native(), removed
 
 # %% ../../nbs/data/14_prepare.ipynb #48645af6
@@ -62,17 +63,17 @@ def public(events: DuckDBPyRelation) -> DuckDBPyRelation:
     return events.select(", ".join(known.get(name, name) for name in names))
 
 
-def with_levels(log: Log, frame: pd.DataFrame) -> pd.DataFrame:
-    if log.levels is None or len(log.levels.columns) == 1:
+def with_levels(levels: pd.DataFrame | None, frame: pd.DataFrame) -> pd.DataFrame:
+    if levels is None or len(levels.columns) == 1:
         return frame
-    places = pd.Index(log.levels["category"]).get_indexer(pd.Index(frame["category"]))
+    places = pd.Index(levels["category"]).get_indexer(pd.Index(frame["category"]))
     return frame.assign(
-        **{name: log.levels[name].array.take(places, allow_fill=True) for name in category_columns(log.levels)[1:]}
+        **{name: levels[name].array.take(places, allow_fill=True) for name in category_columns(levels)[1:]}
     )
 
 
 def to_frame(log: Log, events: DuckDBPyRelation) -> pd.DataFrame:
-    frame = with_levels(log, public(events).to_arrow_table().to_pandas())
+    frame = with_levels(log.levels, public(events).to_arrow_table().to_pandas())
     frame.attrs = dict(log.companions)
     return frame
 
@@ -139,16 +140,23 @@ def write_sessions(log: Log, events: DuckDBPyRelation, cleaning: Cleaning, out: 
     with atomically(out) as draft, parquet.ParquetWriter(draft, schema, compression="zstd") as writer:
         for batch in batches:
             writer.write_table(
-                pa.Table.from_pandas(with_levels(log, batch.to_pandas()), schema).replace_schema_metadata(
+                pa.Table.from_pandas(with_levels(log.levels, batch.to_pandas()), schema).replace_schema_metadata(
                     schema.metadata
                 )
             )
             rows += len(batch)
     return rows
 
-# %% ../../nbs/data/14_prepare.ipynb #799a55c1
-def inspect_log(log: Log, cleaning: Cleaning) -> dict[str, Any]:
+
+def prepare_in_duckdb(log: Log, cleaning: Cleaning, out: Path) -> tuple[int, dict[str, int]]:
+    """Write the log's sessions to `out`. Returns the number of events, and how many each step removed."""
+    events, removed = clean_in_duckdb(log, cleaning)
+    return write_sessions(log, events, cleaning, out), removed
+
+# %% ../../nbs/data/14_prepare.ipynb #a8a2191c
+def inspect_log(log: Log, cleaning: Cleaning | None = None) -> dict[str, Any]:
     """How a log was understood. The counts are as read, before any filter."""
+    cleaning = cleaning or Cleaning()
     events = cut_sessions(events_of(log), cleaning.gap, is_given=False).to_native()
     counted = {"sessions": "session_id", "items": "item_id", "visitors": "visitor_id", "categories": "category"}
     sums = {"events": "count(*)"} | {
@@ -168,4 +176,16 @@ def inspect_log(log: Log, cleaning: Cleaning) -> dict[str, Any]:
         )
     summary |= {"files": [file.name for file in log.files], "layout": log.layout, "columns": log.roles}
     summary |= {"unused_columns": log.unused, "rows_left_out": dict(log.skipped)}
-    return summary | {"cleaning_would_remove": clean_in_duckdb(log, cleaning)[1]}
+    return summary | {"cleaning_would_remove": clean_in_duckdb(log, cleaning, may_empty=True)[1]}
+
+
+def summary_text(summary: dict[str, Any]) -> str:
+    def text(value: Any) -> str:
+        if isinstance(value, dict):
+            return "; ".join(f"{name}: {text(part)}" for name, part in value.items()) or "none"
+        if isinstance(value, list):
+            return ", ".join(value) or "none"
+        return f"{value:,}" if isinstance(value, int) else value or "none"
+
+    lines = (f"{name.replace('_', ' ').capitalize():<22}{text(value)}" for name, value in summary.items())
+    return "\n".join("".join(mark if mark.isprintable() else "?" for mark in line) for line in lines)

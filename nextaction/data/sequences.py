@@ -45,6 +45,10 @@ class Sessions:
     def lengths(self) -> np.ndarray:
         return self.ends - self.starts
 
+    def owners(self) -> np.ndarray:
+        """Each session's visitor. Where they are not known, every session has its own."""
+        return np.arange(len(self)) if self.visitors is None else self.visitors
+
     def events(self) -> tuple[np.ndarray, np.ndarray]:
         """The index of every event, and its session."""
         return ranges(self.starts, self.ends)

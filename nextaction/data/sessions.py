@@ -38,6 +38,10 @@ class Cleaning:
     def of(cls, saved: dict[str, Any]) -> "Cleaning":
         return replace(cls(**saved), events=tuple(saved["events"]))
 
+    def is_soon(self, seconds: float) -> bool:
+        """Whether a repeat after `seconds`, which may be NaN for unknown, is dropped."""
+        return self.repeats_within == ALWAYS or seconds < self.repeats_within
+
     def keeps(self, event: str | None) -> bool:
         return event is None or (event in self.events if self.events else event not in IMPRESSIONS)
 
@@ -152,7 +156,10 @@ def count_rows(events: nw.LazyFrame) -> int:
 
 
 def clean(
-    events: nw.LazyFrame, cleaning: Cleaning, settle: Callable[[nw.LazyFrame], nw.LazyFrame] = lambda events: events
+    events: nw.LazyFrame,
+    cleaning: Cleaning,
+    settle: Callable[[nw.LazyFrame], nw.LazyFrame] = lambda events: events,
+    may_empty: bool = False,
 ) -> tuple[nw.LazyFrame, dict[str, int]]:
     """Events with sessions, and how many each step removed."""
     removed: dict[str, int] = {}
@@ -163,7 +170,7 @@ def clean(
         events, before = settle(result), left
         left = count_rows(events)
         removed[reason] = removed.get(reason, 0) + before - left
-        if not left:
+        if not left and not may_empty:
             raise InputError(f"No session is left once {reason} are removed: give a longer log, or clean it less.")
         return left < before
 

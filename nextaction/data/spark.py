@@ -43,14 +43,19 @@ def spark_session() -> Any:
 
 # %% ../../nbs/data/19_spark.ipynb #9746dd28
 @contextmanager
-def cleaned_in_spark(log: Log, cleaning: Cleaning, out: Path) -> Iterator[tuple[nw.LazyFrame, dict[str, int], Path]]:
+def cleaned_in_spark(
+    log: Log, cleaning: Cleaning, out: Path, may_empty: bool = False
+) -> Iterator[tuple[nw.LazyFrame, dict[str, int], Path]]:
     """The log's events with sessions, what each step removed, and a scratch folder beside `out`."""
     spark = spark_session()
     out.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=DRAFT.strip("."), dir=out.parent.resolve()) as scratch:
         log.db.connection.sql("FROM events").to_parquet(staged := f"{scratch}/events.parquet")
         events = nw.from_native(spark.read.parquet(staged))
-        yield *clean(events, cleaning, lambda step: nw.from_native(step.to_native().localCheckpoint())), Path(scratch)
+        yield (
+            *clean(events, cleaning, lambda step: nw.from_native(step.to_native().localCheckpoint()), may_empty),
+            Path(scratch),
+        )
 
 
 def prepare_in_spark(log: Log, cleaning: Cleaning, out: Path) -> tuple[int, dict[str, int]]:
