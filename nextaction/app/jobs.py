@@ -10,7 +10,6 @@ import os
 import sys
 from collections.abc import Iterable
 from functools import partial
-from importlib import resources
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -20,7 +19,7 @@ import pyarrow as pa
 from pyarrow import csv, parquet
 
 from ..data.errors import InputError
-from ..data.files import atomically, check_not_input
+from ..data.files import atomically, check_not_input, report_notebook
 from ..data.log import Reading
 from ..data.progress import progress
 from ..data.sessions import Cleaning
@@ -39,7 +38,8 @@ def _check_replacement(folder: Path, events: int) -> None:
         return
     if 2 * events < earlier:
         raise InputError(
-            f"The model in {folder} learnt from {earlier:,} events, and this log has only {events:,}: pass --force to replace it."
+            f"The model in {folder} learnt from {earlier:,} events, and this log has "
+            f"only {events:,}: pass --force to replace it."
         )
 
 
@@ -103,14 +103,17 @@ def predict_to_file(
 def run_report(notebook: str, parameters: dict[str, Any]) -> None:
     import papermill  # slow to import, and only this command needs it
 
-    package = Path(str(resources.files("nextaction")))
-    path = package / "notebooks" / notebook if (package / "notebooks").is_dir() else package.parent / "nbs" / notebook
     os.environ["PYDEVD_DISABLE_FILE_VALIDATION"] = "1"
     with TemporaryDirectory() as scratch:
         try:
             streams = {"stdout_file": sys.stdout, "stderr_file": sys.stderr}
             papermill.execute_notebook(
-                path, Path(scratch, notebook), parameters, "nextaction", progress_bar=False, **streams
+                report_notebook(notebook),
+                Path(scratch, notebook),
+                parameters,
+                "nextaction",
+                progress_bar=False,
+                **streams,
             )
         except papermill.PapermillExecutionError as error:
             if error.ename in ("InputError", "PermissionError", "NotADirectoryError", "FileExistsError", "OSError"):

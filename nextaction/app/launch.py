@@ -15,8 +15,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from threadpoolctl import threadpool_limits
-
 from ..data.errors import InputError
 from ..models.choices import Stock
 from ..models.saving import load_model
@@ -30,7 +28,6 @@ def worker_app() -> Any:
 
     folder, available = json.loads(os.environ[SETTINGS])
     app = create_app(Path(folder), available and Path(available), os.environ.get("NEXTACTION_TOKEN", ""))
-    threadpool_limits(1, "blas")
     gc.freeze()  # a full collection would walk Keras's objects for tens of milliseconds
     return app
 

@@ -24,7 +24,8 @@ function column(target, entries) {
   const box = make("section", ""), list = make("ol", "");
   for (const {value, score} of entries) {
     const row = make("li", "");
-    row.append(target === "item" ? make("button", value, () => add(value)) : make("span", value), make("small", score.toPrecision(2)));
+    row.append(target === "item" ? make("button", value, () => add(value)) : make("span", value));
+    row.append(make("small", score.toPrecision(2)));
     list.append(row);
   }
   box.dataset.target = target;
@@ -43,7 +44,8 @@ async function refresh() {
     const {unknown_share, detail, ...lists} = await response.json();
     if (turn !== asked) return;
     if (response.status === 401) get("login").hidden = false;
-    get("status").textContent = detail ?? (unknown_share ? `The model does not know ${Math.round(100 * unknown_share)}% of these items.` : "");
+    const unknown = unknown_share ? `The model does not know ${Math.round(100 * unknown_share)}% of these items.` : "";
+    get("status").textContent = detail ?? unknown;
     get("lists").replaceChildren(...Object.entries(lists).map(([target, entries]) => column(target, entries)));
     if (lists.event && get("event").hidden) {
       get("event").append(...lists.event.map(({value}) => new Option(value, value)));
@@ -69,8 +71,9 @@ PAGE = f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <title>nextaction</title><link rel="icon" href="data:,"><style>
 body {{ font: 16px/1.5 system-ui, sans-serif; color: #1d2733; max-width: 64rem; margin: 2rem auto; padding: 0 1rem }}
-input, select, button {{ font: inherit; padding: .15rem .6rem; border: 1px solid #b8c0cc; border-radius: 5px; background: #fff }}
-button {{ cursor: pointer; color: #2b6cb0 }} button:hover {{ background: #f1f6fc }} h2 {{ font-size: 1rem }}
+input, select, button {{ font: inherit; padding: .15rem .6rem; border: 1px solid #b8c0cc; border-radius: 5px }}
+button {{ cursor: pointer; background: #fff; color: #2b6cb0 }} button:hover {{ background: #f1f6fc }}
+h2 {{ font-size: 1rem }}
 #session {{ display: flex; flex-wrap: wrap; gap: .4rem; min-height: 2rem; padding: 0; list-style: none }}
 #session li {{ background: #2b6cb0; color: #fff; border-radius: 1rem; padding: .2rem .8rem }}
 #lists {{ display: flex; flex-wrap: wrap; gap: 0 2.5rem }} #lists li {{ margin: .25rem 0; overflow-wrap: anywhere }}
@@ -89,4 +92,5 @@ small {{ color: #5b6776; margin-left: .6rem }} #status {{ color: #a3540a; min-he
 <script>{SCRIPT}</script></body></html>
 """
 SCRIPT_HASH = base64.b64encode(hashlib.sha256(SCRIPT.encode()).digest()).decode()
-POLICY = f"default-src 'none'; connect-src 'self'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{SCRIPT_HASH}'"
+POLICY = "default-src 'none'; connect-src 'self'; img-src data:; style-src 'unsafe-inline'; "
+POLICY += f"script-src 'sha256-{SCRIPT_HASH}'"

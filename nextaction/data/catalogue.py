@@ -36,7 +36,8 @@ def _required(table: Table, what: str, spellings: str) -> Source:
     found = named_like(table.names, spellings)
     if len(found) != 1:
         raise InputError(
-            f"{table.label} needs exactly one {what} column, named like {spellings.split()[0]}: it has {', '.join(table.names)}."
+            f"{table.label} needs exactly one {what} column, named like "
+            f"{spellings.split()[0]}: it has {', '.join(table.names)}."
         )
     return Source((found[0],))
 
@@ -59,7 +60,8 @@ def load_catalogue(db: Database, tables: Sequence[Table]) -> None:
             mend_ids(db, "part", table, role, roles[role].columns[0])
         since = time_parser(db, "part") if has_properties else "NULL"
         db.run(
-            f"INSERT INTO changes SELECT item, category, {since} FROM part WHERE item IS NOT NULL AND category IS NOT NULL"
+            f"INSERT INTO changes SELECT item, category, {since} FROM part WHERE item "
+            "IS NOT NULL AND category IS NOT NULL"
         )
     db.run("CREATE TABLE catalogue AS FROM changes ORDER BY since NULLS LAST, rowid")
 

@@ -24,7 +24,9 @@ USUAL_NAMES = {
     "time": "timestamp time eventtime eventtimestamp ts datetime createdat occurredat timestampms unixtime",
     "item": "itemid item productid product sku aid articleid itemsitemid productsku stockcode",
     "event": "event eventtype eventname action actiontype behavior behaviour behaviortype behaviourtype interaction",
-    "category": "category categoryid categorycode categorypath categoryname itemcategory itemsitemcategory productcategory",
+    "category": (
+        "category categoryid categorycode categorypath categoryname itemcategory itemsitemcategory productcategory"
+    ),
 }
 LAST_RESORTS = {"time": "date eventdate day", "event": "type"}  # taken only when no usual name is there
 
@@ -55,7 +57,10 @@ LAYOUTS = {
     "uci-clothing": Layout(
         "year month day order session_id page_1_main_category page_2_clothing_model",
         {
-            "time": "try_cast(concat_ws('-', {year}, {month}, {day}) AS TIMESTAMP) + to_microseconds(try_cast({order} AS INT))",
+            "time": (
+                "try_cast(concat_ws('-', {year}, {month}, {day}) AS TIMESTAMP) + "
+                "to_microseconds(try_cast({order} AS INT))"
+            ),
             "item": "page_2_clothing_model",
             "category": "page_1_main_category",
         },

@@ -53,7 +53,7 @@ class Vocabulary:
 
     def decode(self, target: str, codes: np.ndarray, sessions: Sessions) -> np.ndarray:
         size = self.size(target)
-        values = self.labels[target][np.minimum(codes, size - 1)]
+        values = self.labels[target].take(codes, mode="clip")
         if len(sessions.unseen[target]):
             values[codes >= size] = sessions.unseen[target][codes[codes >= size] - size]
         return values
@@ -117,7 +117,7 @@ def _encode_gaps(seconds: np.ndarray, starts: np.ndarray) -> np.ndarray:
 # %% ../../nbs/data/16_encoding.ipynb #4c350483
 def encode_columns(vocabulary: Vocabulary, columns: Mapping[str, Any], lengths: np.ndarray) -> Sessions:
     """Encode events that stand session after session. `columns` has the values of each target, and `seconds`."""
-    ends = np.cumsum(lengths, dtype=np.int64)
+    ends = lengths.cumsum(dtype=np.int64)
     codes, unseen = {}, {}
     for target, code_of in vocabulary.code_of.items():
         if target in columns:
@@ -128,10 +128,8 @@ def encode_columns(vocabulary: Vocabulary, columns: Mapping[str, Any], lengths: 
         child = "item" if target == "category" else "category"
         is_known = (codes[child] >= 0) & (codes[child] < vocabulary.size(child))
         codes[target][is_known] = vocabulary.parents(child, target)[codes[child][is_known]]
-    if "seconds" in columns:
-        codes["gap"] = _encode_gaps(columns["seconds"], ends - lengths)
-    else:
-        codes["gap"] = np.full(len(codes["item"]), MISSING, np.int32)
+    if vocabulary.has_times:
+        codes["gap"] = _encode_gaps(columns.get("seconds", np.full(len(codes["item"]), np.nan)), ends - lengths)
     return Sessions(ends - lengths, ends, codes, unseen, np.ones(len(codes["item"]), bool))
 
 # %% ../../nbs/data/16_encoding.ipynb #c3bc791a

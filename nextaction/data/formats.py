@@ -6,10 +6,11 @@
 __all__ = ['SUFFIXES', 'KNOWN_NAMES', 'Database', 'literal', 'identifier', 'file_literal', 'Table', 'text_lines', 'reading',
            'open_table']
 
-# %% ../../nbs/data/05_formats.ipynb #c17d3127
+# %% ../../nbs/data/05_formats.ipynb #8e7aaf1e
 import bz2
 import csv
 import io
+import json
 import lzma
 import os
 import re
@@ -106,9 +107,9 @@ def _open_delimited(path: Path, label: str, known: Collection[str], names: Seque
     has_header = not names or bool(named_like(header, USUAL_NAMES["item"]))
     names = header if has_header else names
     columns = ", ".join(f"c{n}: 'VARCHAR'" for n in range(len(names)))
-    query = f"""FROM read_csv({file_literal(path)}, auto_detect = false, header = false, skip = {(skip + 1) * has_header},
-        delim = {literal(delimiter)}, quote = '"', escape = '"', columns = {{{columns}}},
-        rejects_table = '{rejects}', rejects_scan = '{rejects}_scans')"""
+    query = f"""FROM read_csv({file_literal(path)}, auto_detect = false, header = false,
+        skip = {(skip + 1) * has_header}, delim = {literal(delimiter)}, quote = '"', escape = '"',
+        columns = {{{columns}}}, rejects_table = '{rejects}', rejects_scan = '{rejects}_scans')"""
     return Table(label, list(names), ["VARCHAR"] * len(names), query, path, delimiter, rejects)
 
 # %% ../../nbs/data/05_formats.ipynb #8d0cf28e
@@ -173,6 +174,18 @@ def _unpacked(db: Database, path: Path) -> Path:
     return copy
 
 
+def _first_bad_json(path: Path) -> int | None:
+    """DuckDB's own line number for broken JSON can be off."""
+    with text_lines(path) as file:
+        for number, line in enumerate(file, 1):
+            try:
+                if line.strip() and not isinstance(json.loads(line), dict):
+                    return number
+            except ValueError:
+                return number
+    return None
+
+
 @contextmanager
 def reading(label: str) -> Iterator[None]:
     """Turn a parser's complaint into one sentence."""
@@ -189,8 +202,10 @@ def reading(label: str) -> Iterator[None]:
         lzma.LZMAError,
         csv.Error,
     ) as error:
-        if line := re.search(r"Malformed JSON.* in line (\d+)", str(error)):
-            raise InputError(f"Line {line[1]} of {label} is not JSON: mend it, or pass --skip-broken.") from None
+        if (file := re.search(r'(?:Malformed JSON|JSON transform error) in file "(.*?)", ', str(error))) and (
+            line := _first_bad_json(Path(file[1]))
+        ):
+            raise InputError(f"Line {line} of {label} is not a JSON object: mend it, or pass --skip-broken.") from None
         raise InputError(
             f"{label} cannot be read ({str(error).splitlines()[0].strip('. ')}): check the file."
         ) from None
@@ -206,7 +221,7 @@ def open_table(
     hints: Collection[str] = (),
     skip_broken: bool = False,
 ) -> Table:
-    """Open a file or a DataFrame. `names` are for a file without a header; `hints` are names that its header may hold."""
+    """Open a file or a DataFrame. `names` are for a file without a header; `hints` help to find a header."""
     unique = f"t{os.urandom(6).hex()}"
     if isinstance(source, pd.DataFrame):
         if source.columns.empty:

@@ -14,6 +14,7 @@ from glob import glob
 from importlib import resources
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TypeAlias
 from zlib import crc32
 
 import pandas as pd
@@ -24,8 +25,8 @@ from .files import cache_folder
 from .formats import SUFFIXES
 from .simulate import write_shop
 
-# %% ../../nbs/data/11_sources.ipynb #4d34506b
-LogSource = str | Path | pd.DataFrame | Sequence[str | Path]
+# %% ../../nbs/data/11_sources.ipynb #c5a3fa81
+LogSource: TypeAlias = str | Path | pd.DataFrame | Sequence[str | Path]
 KAGGLE_FILES = ["events.csv", "item_properties_part1.csv", "item_properties_part2.csv", "category_tree.csv"]
 
 

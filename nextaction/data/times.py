@@ -77,7 +77,8 @@ def time_parser(db: Database, name: str, time_format: str | None = None) -> str:
     if time_format in ("unix", "spreadsheet"):
         return UNIX if time_format == "unix" else SPREADSHEET_DAYS
     ((total, numbers, least, most, rounded),) = db.run(
-        f"""SELECT count(time), count(n), min(n), max(n), min(time) FILTER (contains(time, 'E+') AND regexp_full_match(time, ?))
+        f"""SELECT count(time), count(n), min(n), max(n),
+        min(time) FILTER (contains(time, 'E+') AND regexp_full_match(time, ?))
         FROM (SELECT time, try_cast(time AS DOUBLE) AS n FROM {name})""",
         ROUNDED,
     )
@@ -90,7 +91,10 @@ def time_parser(db: Database, name: str, time_format: str | None = None) -> str:
             if low < least <= most < high:
                 return f"epoch_us(try_strptime(time, '{spelling}'))"
         return UNIX
-    shapes = f"SELECT min(time) FROM {name} WHERE time IS NOT NULL AND {ISO} IS NULL GROUP BY regexp_replace(time, '\\d', '0', 'g')"
+    shapes = (
+        f"SELECT min(time) FROM {name} WHERE time IS NOT NULL AND {ISO} IS NULL GROUP "
+        "BY regexp_replace(time, '\\d', '0', 'g')"
+    )
     examples = [example for (example,) in db.run(f"{shapes} ORDER BY count(*) DESC, 1 LIMIT 200")]
     return _from_text(db, name, examples, time_format) if examples else ISO
 

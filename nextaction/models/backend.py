@@ -17,7 +17,9 @@ from ..data.files import cache_folder
 os.environ["KERAS_BACKEND"] = "jax"
 import keras
 
-# %% ../../nbs/models/07_backend.ipynb #ea89b212
+# %% ../../nbs/models/07_backend.ipynb #3d71d88f
+# On a CPU, handing a call to another thread takes longer than a whole prediction's arithmetic.
+jax.config.update("jax_cpu_enable_async_dispatch", False)
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     jax.config.update("jax_compilation_cache_dir", str(cache_folder("jax")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

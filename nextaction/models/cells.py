@@ -52,9 +52,10 @@ def unit(vectors: Any) -> Any:
 class AnchoredCell(keras.Layer):
     """Takes an item's embedding and its context side by side, and gives the heads' queries side by side."""
 
-    def __init__(self, cell: str, units: int, width: int, heads: int, lean: float) -> None:
+    def __init__(self, cell: str, units: int, width: int, anchors: tuple[bool, ...], lean: float) -> None:
         super().__init__()
-        self.width, self.heads, self.lean = width, heads, lean
+        heads = len(anchors)
+        self.width, self.anchors, self.lean = width, anchors, lean
         self.inner = make_cell(cell, units, width)
         self.gate, self.turn = dense(width, units), dense(heads * width, units)
         self.state_size, self.output_size = [width, *state_sizes(self.inner)], heads * width
@@ -62,7 +63,8 @@ class AnchoredCell(keras.Layer):
 
     def call(self, inputs: Any, states: list) -> tuple:
         item, context = unit(inputs[:, : self.width]), inputs[:, self.width :]
-        output, inner = self.inner(item * self.width**0.5 / 2 + context, list(states[1:]))
+        output, inner = self.inner((item + context) * self.width**0.5 / 2, list(states[1:]))
         total = keras.ops.sigmoid(self.gate(output)) * states[0] + item
-        queries = unit(total)[:, None] + self.lean * self.turn(output).reshape(-1, self.heads, self.width)
-        return unit(queries).reshape(-1, self.output_size), [total, *inner]
+        turns = keras.ops.split(self.lean * self.turn(output), len(self.anchors), axis=1)
+        queries = [unit(unit(total) + turn) if anchored else turn for turn, anchored in zip(turns, self.anchors)]
+        return keras.ops.concatenate(queries, axis=1), [total, *inner]

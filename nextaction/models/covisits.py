@@ -144,6 +144,7 @@ class ItemKnn(PairModel):
 class Rules(PairModel):
     """Sequential rules, weighted by distance."""
 
+    decay: float = 0.3
     window: int = 20
     space = {"window": (2, 50), "decay": (0.05, 0.95)}
 

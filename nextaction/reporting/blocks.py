@@ -90,7 +90,8 @@ class Table:
 
         header, *rows = self._rows()
         body = "".join(f"<tr>{''.join(f'<td>{cell(text)}</td>' for text in row)}</tr>" for row in rows)
-        table = f"<table><thead><tr>{''.join(f'<th>{escape(name)}</th>' for name in header)}</tr></thead><tbody>{body}</tbody></table>"
+        head = "".join(f"<th>{escape(name)}</th>" for name in header)
+        table = f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
         return (
             f'<h3>{escape(self.title)}</h3><div class="wide">{table}</div><p class="caption">{escape(self.caption)}</p>'
         )
@@ -144,7 +145,8 @@ class Figure:
 
     def _repr_html_(self) -> str:
         (picture,), title = self.files().values(), escape(self.title)
-        image = f'<img alt="{title}" style="max-width:100%" src="data:image/png;base64,{base64.b64encode(picture).decode()}">'
+        address = f"data:image/png;base64,{base64.b64encode(picture).decode()}"
+        image = f'<img alt="{title}" style="max-width:100%" src="{address}">'
         return f'<h3>{title}</h3>{image}<p class="caption">{escape(self.caption)}</p>'
 
 

@@ -40,7 +40,10 @@ def action_blocks(sessions: pd.DataFrame, printed: bool) -> Iterator[Block]:
     drawing, (panel,) = canvas(height=1.8)
     sns.boxplot(x=counts.to_numpy(), log_scale=True, color=GREY, fliersize=2, ax=panel)
     panel.set(xlabel="actions on the item")
-    caption = f"The quartiles are {counts.quantile(0.25):g} and {counts.quantile(0.75):g} actions, and the top item has {counts.max():,}."
+    caption = (
+        f"The quartiles are {counts.quantile(0.25):g} and {counts.quantile(0.75):g} "
+        f"actions, and the top item has {counts.max():,}."
+    )
     yield Figure(
         "figure-4.4",
         "Figure 4.4: how often each item occurs",
@@ -137,7 +140,8 @@ def repeat_blocks(sessions: pd.DataFrame, printed: bool) -> Iterator[Block]:
     }
 
     yield Finding(
-        f"The last action repeats the category before it in {repeats['category']:.0%} of sessions, and the item in {repeats['item']:.0%}.",
+        f"The last action repeats the category before it in {repeats['category']:.0%} of "
+        f"sessions, and the item in {repeats['item']:.0%}.",
         "That is the accuracy of simply repeating the last value, and the bar that every model has to clear.",
     )
     table = pd.DataFrame({"Share of": list(shares), "Here": [f"{share:.1%}" for share in shares.values()]})

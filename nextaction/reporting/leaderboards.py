@@ -106,8 +106,10 @@ def cost_table(found: Comparison) -> Table:
         "popularity_bias": "Popularity bias",
     }
     caption = (
-        f"Times are for {', '.join(found.targets)} together; fitting includes compiling, and predictions are in batches. Coverage is the share of "
-        f"training items in any top {found.k}. Bias is the listed items' mean popularity over the true answers', so 1 is unbiased."
+        f"Times are for {', '.join(found.targets)} together; fitting includes compiling, and "
+        "predictions are in batches. Coverage is the share of "
+        f"training items in any top {found.k}. Bias is the listed items' mean "
+        "popularity over the true answers', so 1 is unbiased."
     )
     return Table("costs", "Time, coverage and popularity bias", costs.rename(columns=labels), caption)
 
@@ -145,10 +147,15 @@ def _oracle_finding(found: Comparison) -> Finding:
     honest, oracle = (
         found.gain("item", name, "hybrid-no-category") for name in ("hybrid", "hybrid-no-category+filter")
     )
-    lead = f"Using the taxonomy honestly recovers {honest['value'] / max(oracle['value'], 1e-9):.0%} of the oracle filter's gain."
+    lead = (
+        "Using the taxonomy honestly recovers "
+        f"{honest['value'] / max(oracle['value'], 1e-9):.0%} of the oracle filter's "
+        "gain."
+    )
     return Finding(
         lead,
-        f"Over a hybrid without categories, it gains {estimate(honest, True)} in MRR, and the oracle {estimate(oracle, True)}.",
+        f"Over a hybrid without categories, it gains {estimate(honest, True)} in MRR, "
+        f"and the oracle {estimate(oracle, True)}.",
     )
 
 
@@ -173,7 +180,8 @@ def ablation_blocks(found: Comparison) -> Iterator[Block]:
         f"A separate model is better for {', '.join(ahead)}."
         if ahead
         else "One model for all targets is no worse than separate ones.",
-        f"It trains in {seconds['hybrid'] / seconds['hybrid-items-only']:.2f} times the time of a hybrid that has items alone.",
+        f"It trains in {seconds['hybrid'] / seconds['hybrid-items-only']:.2f} times "
+        "the time of a hybrid that has items alone.",
     )
     if ("item", "hybrid-no-category+filter") in found.tables:
         yield _oracle_finding(found)

@@ -43,7 +43,11 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 COUNTS = {"seed": (0, 2**31 - 1), "trials": (1, 10_000), "seeds": (1, 100), "k": (1, 1000), "windows": (1, 100)}
 COUNTS |= {"tune": (0, 10**6), "peer_epochs": (1, 100), "seconds": (1, 86_400)}
 PATHS = ("tuned", "plugin", "config", "catalogue", "tree", "peer")
-IN_TESTS = {"data": "demo:4000", "trials": 2, "seconds": 1}  # what `nbdev_test` puts in place of the defaults
+IN_TESTS = {
+    "data": "demo:4000",
+    "trials": 2,
+    "models": "repeat,2gram,gru",
+}  # what `nbdev_test` puts in place of the defaults
 
 # %% ../../nbs/reporting/03_parameters.ipynb #7d4bacff
 def _injected_names(namespace: Mapping[str, Any]) -> list[str]:

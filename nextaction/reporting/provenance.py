@@ -31,12 +31,15 @@ def data_blocks(prepared: Prepared, found: Comparison) -> Iterator[Block]:
     yield Table("periods", "Training and test periods", pd.DataFrame(periods), "Times are UTC.")
 
     log = prepared.log
-    left_out = [("reading", *pair) for pair in ({"rows without an item": 0} | log.skipped).items()]
+    left_out: list[tuple] = [("reading", *pair) for pair in ({"rows without an item": 0} | log.skipped).items()]
     left_out += [("cleaning", *pair) for pair in prepared.removed.items()]
     left_out += [
         ("scoring", *pair) for pair in pd.DataFrame([fold.left_out for fold in found.folds]).sum().astype(int).items()
     ]
-    caption = f"{len(prepared.sessions) + sum(prepared.removed.values()):,} events were read. Every other test position is scored."
+    caption = (
+        f"{len(prepared.sessions) + sum(prepared.removed.values()):,} events were "
+        "read. Every other test position is scored."
+    )
     yield Table("left-out", "What was left out", pd.DataFrame(left_out, columns=["Stage", "What", "Count"]), caption)
 
     roles = [*log.roles.items(), ("not used", ", ".join(log.unused) or "none")]

@@ -14,7 +14,8 @@ RETAILROCKET = "RetailRocket's e-commerce data set (Kaggle), CC BY-NC-SA 4.0."
 RETAILROCKET_EVENTS = 2_756_101
 KNOWN_LOGS = {
     "3ba224648c4b086c": (
-        f"{RETAILROCKET} This slice covers 10 to 18 September 2015, and its source kept only sessions of 2 to 19 events "
+        f"{RETAILROCKET} This slice covers 10 to 18 September 2015, and its source "
+        "kept only sessions of 2 to 19 events "
         "and no rare or uncategorised items.",
         ", a filtered 1.7% of RetailRocket's log",
     ),
@@ -36,14 +37,16 @@ def credit_for(hashes: Iterable[str], events: int = 0) -> tuple[str, str, bool]:
     return credit, "".join(remark for _, remark in known), RETAILROCKET in credit
 
 # %% ../../nbs/reporting/01_published.ipynb #75209a6a
-_CATEGORY = """repeat 797 797 797 797; 2gram 772 898 918 827; 3gram 163 176 177 169; 4gram 48 51 51 49; 5gram 20 21 21 21;
-rnn 780 904 926 835; lstm 786 908 928 838; mlstm 785 908 928 838; gru 783 908 929 838"""
-_LEVEL_2 = """repeat 869 869 869 869; 2gram 860 951 968 900; 3gram 185 200 200 192; 4gram 57 60 60 58; 5gram 23 24 24 23;
-rnn 870 955 973 908; lstm 874 957 975 911; mlstm 874 957 975 911; gru 875 957 975 911; gru+loss0.5 875 957 975 911;
-gru+loss0.1 875 958 978 912; gru+loss0.01 874 957 976 911; gru+filter 917 983 997 938; gru+loss0.1+filter 924 991 999 952"""
+_CATEGORY = """repeat 797 797 797 797; 2gram 772 898 918 827; 3gram 163 176 177 169; 4gram 48 51 51 49;
+5gram 20 21 21 21; rnn 780 904 926 835; lstm 786 908 928 838; mlstm 785 908 928 838; gru 783 908 929 838"""
+_LEVEL_2 = """repeat 869 869 869 869; 2gram 860 951 968 900; 3gram 185 200 200 192; 4gram 57 60 60 58;
+5gram 23 24 24 23; rnn 870 955 973 908; lstm 874 957 975 911; mlstm 874 957 975 911; gru 875 957 975 911;
+gru+loss0.5 875 957 975 911; gru+loss0.1 875 958 978 912; gru+loss0.01 874 957 976 911;
+gru+filter 917 983 997 938; gru+loss0.1+filter 924 991 999 952"""
 _ITEM = """repeat 350 350 350 350; 2gram 279 436 456 344; 3gram 98 102 102 99; 4gram 33 33 33 33; 5gram 14 14 14 14;
 rnn 312 445 483 374; lstm 320 453 500 389; mlstm 321 460 500 389; gru 322 455 499 385; gru+loss0.5 321 455 499 385;
-gru+loss0.1 321 456 502 386; gru+loss0.01 321 457 502 388; gru+filter 350 512 592 395; gru+loss0.01+filter 359 522 594 438"""
+gru+loss0.1 321 456 502 386; gru+loss0.01 321 457 502 388;
+gru+filter 350 512 592 395; gru+loss0.01+filter 359 522 594 438"""
 _LEVEL_2_IRREGULAR = """repeat 0 0 0 0; 2gram 49 655 781 314; 3gram 16 23 23 19; 4gram 4 4 4 4; 5gram 1 1 1 1;
 gru 39 534 639 272; gru+loss0.1+filter 278 861 987 519"""
 _ITEM_IRREGULAR = """repeat 0 0 0 0; 2gram 339 536 561 420; 3gram 18 18 18 18; 4gram 4 4 4 4; 5gram 0 0 0 0;

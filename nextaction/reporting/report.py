@@ -35,7 +35,8 @@ h1 { margin-bottom: .2rem } h2 { margin-top: 2.5rem; border-bottom: 1px solid #d
 .wide { overflow-x: auto } table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }
 th, td { padding: .3rem .7rem; text-align: left; vertical-align: top; border-bottom: 1px solid #e4e8ee }
 th { border-bottom: 2px solid #9aa5b3; vertical-align: bottom } tbody tr:hover { background: #f6f8fb }
-small { color: #5b6776; font-size: 11px; white-space: nowrap } .caption { color: #5b6776; font-size: 13px; margin-top: .4rem }
+small { color: #5b6776; font-size: 11px; white-space: nowrap }
+.caption { color: #5b6776; font-size: 13px; margin-top: .4rem }
 pre { font-size: 12px; overflow-x: auto } summary { cursor: pointer; margin-top: 2rem }
 """
 
@@ -114,7 +115,9 @@ class Report:
         self.data_name = name or self.data_name
         simulated = is_demo(self.parameters.data)
         self.about, remark, self.is_retailrocket = credit_for(self.inputs.values(), 0 if simulated else events)
-        self.source = f"Data: {self.data_name}{', simulated' if simulated else remark}. Protocol: {protocol}."
+        self.source = (
+            f"Data: {self.data_name}{', simulated' if simulated and not name else remark}. Protocol: {protocol}."
+        )
         if not self.parameters.out and _record_in(self.folder).get("inputs", self.inputs) != self.inputs:
             self.folder = self.folder.with_name(
                 f"{self.folder.name}-{slug(self.inputs)}"

@@ -39,8 +39,10 @@ def search_blocks(trials: pd.DataFrame, target: str) -> Iterator[Block]:
     trials = trials.assign(epochs=[int(curve[:, 1].argmax()) + 1 for curve in trials["curve"]])
     best, default = trials.iloc[0], trials[trials["trial"] == 0].iloc[0]
     yield Finding(
-        f"For {target}, the best of {len(trials)} trials has a validation MRR of {best['mrr']:.3f}, and the defaults {default['mrr']:.3f}.",
-        "The best of several trials flatters itself on the sessions that chose it, so expect a smaller gain on the test set.",
+        f"For {target}, the best of {len(trials)} trials has a validation MRR of "
+        f"{best['mrr']:.3f}, and the defaults {default['mrr']:.3f}.",
+        "The best of several trials flatters itself on the sessions that chose it, "
+        "so expect a smaller gain on the test set.",
     )
     chosen = settings_of(create("gru", **best["settings"])) | {"epochs": int(best["epochs"])}
     printed = PRINTED_SETTINGS["item" if target == "item" else "category"]
@@ -57,6 +59,9 @@ def search_blocks(trials: pd.DataFrame, target: str) -> Iterator[Block]:
     listed = pd.concat(
         [trials[["trial"]], pd.DataFrame(list(trials["settings"]), trials.index), trials[["epochs", "mrr"]]], axis=1
     )
-    caption = "MRR is over every prefix of the validation visitors, a fifth of the training visitors. Trial 0 is the defaults."
+    caption = (
+        "MRR is over every prefix of the validation visitors, a fifth of the "
+        "training visitors. Trial 0 is the defaults."
+    )
     yield Table(f"trials-{target}", f"Trials for {target}", listed, caption)
     yield curves_figure(list(trials["curve"]), target)

@@ -49,9 +49,15 @@ def _leak(study: Study) -> Finding:
     oracle, honest = (
         study.difference(f"{printed_loss(study.target)}+{kind}", "gru", "recall@1") for kind in ("filter", "predicted")
     )
-    text = f"With the modified loss and the true parent, R@1 changes by {estimate(oracle, True)}; with a predicted parent, by {estimate(honest, True)}."
+    text = (
+        f"With the modified loss and the true parent, R@1 changes by {estimate(oracle, True)}; "
+        f"with a predicted parent, by {estimate(honest, True)}."
+    )
     if "2gram" in study.ranks["all"]:
-        text += f" The true parent changes a plain 2-gram by {estimate(study.difference('2gram+filter', '2gram', 'recall@1'), True)}."
+        text += (
+            " The true parent changes a plain 2-gram by "
+            f"{estimate(study.difference('2gram+filter', '2gram', 'recall@1'), True)}."
+        )
     if verdict_of(oracle) != "better":
         return Finding(f"{study.target}: the thesis's best model shows no clear gain, even with the leak.", text)
     share = min(max(1 - honest["value"] / oracle["value"], 0), 1)
@@ -62,7 +68,10 @@ def thesis_findings(study: Study) -> Iterator[Finding]:
     variants = study.ranks["all"]
     honest = [name for name in variants if not name.endswith("+filter")]
     best, cells = max(honest, key=lambda name: _mean(study, name)), [cell for cell in CELLS if cell in variants]
-    text = f"MRR {_mean(study, best):.3f} and R@1 {_mean(study, best, 'recall@1'):.3f}, on {len(variants[best][0]):,} test sessions."
+    text = (
+        f"MRR {_mean(study, best):.3f} and R@1 {_mean(study, best, 'recall@1'):.3f}, "
+        f"on {len(variants[best][0]):,} test sessions."
+    )
     text += " Networks were trained with one seed, and intervals leave out that noise." * (
         len(variants[best]) == 1 and bool(cells)
     )

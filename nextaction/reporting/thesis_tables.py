@@ -53,7 +53,10 @@ def thesis_tables(studies: Sequence[Study], models: Sequence[str], printed: bool
     results = results[results["target"].isin(set(with_parent) - {"category"} or with_parent)]  # as the thesis does
     bases = ["gru", *dict.fromkeys(map(printed_loss, results["target"])), "2gram"]
     filtered = [base + suffix for suffix in ("", "+filter", "+predicted") for base in bases]
-    oracle = "An oracle row uses the answer's own parent, which nobody knows in advance; +predicted uses the parent that markov predicts."
+    oracle = (
+        "An oracle row uses the answer's own parent, which nobody knows in advance; "
+        "+predicted uses the parent that markov predicts."
+    )
     tables = {
         "4.7": (
             "the modified loss",

@@ -42,7 +42,8 @@ def training_blocks(model: Predictor, results: pd.DataFrame) -> Iterator[Block]:
     first, sizes = results.iloc[0], model.trained_on
     yield Finding(
         f"{model.name} is saved in the folder model, beside this report.",
-        f"It was fitted on all {sizes['events']:,} events in {sizes['sessions']:,} sessions. Fitted without the newest period, "
+        f"It was fitted on all {sizes['events']:,} events in {sizes['sessions']:,} "
+        "sessions. Fitted without the newest period, "
         f"it has {first['target']} {first['metric']} {estimate(first)} on that period. " + " ".join(model.model.notes),
     )
     shown = results[["target", "metric"]].assign(value=[estimate(row) for row in results.to_dict("records")])

@@ -1,0 +1,156 @@
+"""What every registered model must do. Several of these are faults that users of other recommenders have reported."""
+
+import json
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import pytest
+from conftest import demo_split, fitted, run
+
+import nextaction as na
+from nextaction.data.encoding import encode
+from nextaction.evaluation.cases import ranks_of
+from nextaction.evaluation.contract import BATCH
+
+NAMES = na.model_names()
+every_model = pytest.mark.parametrize("name", NAMES)
+full_lists = pytest.mark.parametrize("name", [name for name in NAMES if name != "repeat"])
+
+
+def actions(frame):
+    return (
+        frame.rename(columns={"item_id": "item"})[["item", "event", "time", "category"]]
+        .astype(object)
+        .where(pd.notna, None)
+        .to_dict("records")
+    )
+
+
+def long_sessions(count=12):
+    test = demo_split()[1]
+    return [actions(rows) for _, rows in test.groupby("session_id", sort=False) if len(rows) >= 4][:count]
+
+
+def values(table):
+    return table.groupby("session_id", sort=False)["value"].agg(list).tolist()
+
+
+@every_model
+def test_the_shops_own_ids_come_out_in_ranked_order(name):
+    table = fitted(name).predict(long_sessions(), k=10)
+    assert table.columns.tolist() == ["session_id", "target", "rank", "value", "score"]
+    assert set(table["target"]) == set(fitted(name).targets)
+    assert set(table.query("target == 'item'")["value"]) <= {str(number) for number in range(600)}
+    for _, rows in table.groupby(["session_id", "target"]):
+        assert rows["rank"].tolist() == list(range(1, len(rows) + 1))
+        assert rows["value"].is_unique and rows["score"].is_monotonic_decreasing and np.isfinite(rows["score"]).all()
+
+
+@every_model
+def test_unknown_items_and_empty_sessions_get_an_answer(name):
+    model = fitted(name)
+    table = model.predict([["?"] * 4, []], k=3, target="item")
+    assert set(table["session_id"]) == {0, 1} and table.attrs["unknown_share"] == 1
+    assert model.predict_one([], target="item")["item"] and model.predict([]).empty
+
+
+@every_model
+def test_the_rank_that_is_evaluated_is_the_rank_that_is_served(name):
+    model, test = fitted(name), demo_split()[1]
+    cases, _ = encode(model.model.vocabulary, test).cases()
+    events = actions(test)
+    for target in model.targets[:2]:
+        served = model.predict([events[start:end] for start, end in zip(cases.starts, cases.ends)], 1000, target)
+        answers = model.model.vocabulary.decode(target, cases.answers(target), cases)
+        hits = served[served["value"] == answers[served["session_id"]]].set_index("session_id")["rank"]
+        ranks = hits.reindex(range(len(cases))).fillna(np.inf).to_numpy()
+        assert (ranks == ranks_of(model.model, cases, target)).all()
+        recall = na.evaluate(model, test, k=5, target=target).set_index("metric")["value"]["recall@5"]
+        assert recall == pytest.approx((ranks <= 5).mean())
+
+
+@every_model
+def test_a_prediction_does_not_depend_on_its_batch(name):
+    model, sessions = fitted(name), long_sessions(4)
+    crowd = model.predict([*sessions, *[["zz", "1", "aa"]] * (2 * BATCH)], k=5, target="item")
+    alone = [[entry["value"] for entry in model.predict_one(session, 5, "item")["item"]] for session in sessions]
+    assert values(crowd)[:4] == alone
+
+
+@every_model
+def test_a_log_and_lists_are_one_id_space(name):
+    model, test = fitted(name), demo_split()[1]
+    shuffled = test.sample(frac=1, random_state=0)
+    lists = [actions(rows) for _, rows in test.groupby("session_id", sort=False)]
+    assert values(model.predict(shuffled, 5, "item")) == values(model.predict(lists, 5, "item"))
+
+
+@full_lists
+def test_filters_apply_before_the_cut(name):
+    model, (session,) = fitted(name), long_sessions(1)
+    known, seen = set(model.model.vocabulary.labels["item"]), {action["item"] for action in session}
+    assert set(model.predict([session], 1000, "item", exclude_seen=True)["value"]) == known - seen
+    everything = model.predict([session], 1000, "item")["value"].tolist()
+    assert set(model.predict([session], 3, "item", available=everything[-3:])["value"]) == set(everything[-3:])
+    assert set(model.predict([session], 1000, "item", exclude=everything[:50])["value"]) == set(everything[50:])
+
+
+@every_model
+def test_one_unknown_item_is_never_a_hit_for_another(name):
+    test = pd.DataFrame({"session_id": "s", "item_id": [f"new-{n}" for n in range(8)]})
+    results = na.evaluate(fitted(name), test, k=1000, target="item").set_index("metric")["value"]
+    assert results["recall@1000"] == 0 and results["unnamed"] == 1
+
+
+@full_lists
+def test_a_catalogue_item_without_clicks_can_be_recommended(name):
+    model = fitted(name)
+    unclicked = model.model.vocabulary.labels["item"][model.model.vocabulary.counts["item"] == 0]
+    assert len(unclicked) and model.predict([[unclicked[0]] * 4], 1, "item", available=unclicked[:1])[
+        "value"
+    ].tolist() == [unclicked[0]]
+
+
+@every_model
+def test_memory_does_not_grow_with_cases_times_items(name):
+    model = fitted(name)
+    cases, _ = encode(model.model.vocabulary, demo_split()[0]).cases()
+    ranks_of(model.model, cases[: 2 * BATCH], "item")
+    peaks = []
+    for copies in (1, 6):
+        tracemalloc.start()
+        ranks_of(model.model, cases[np.tile(np.arange(1024), copies)], "item")
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 3 * peaks[0] + 500_000
+
+
+def test_every_model_loads_in_a_new_process_and_predicts_the_same(tmp_path):
+    session = [action["item"] for action in long_sessions(1)[0]]
+    for name in NAMES:
+        fitted(name).save(tmp_path / name)
+    code = (
+        f"import json, nextaction as na; print(json.dumps([na.load(name).predict_one({session}) for name in {NAMES}]))"
+    )
+    result = run("-c", code, program="python", cwd=tmp_path)
+    assert json.loads(result.stdout) == [fitted(name).predict_one(session) for name in NAMES], result.stderr
+
+
+@pytest.mark.parametrize("name", ["gru", "gru4rec", "hybrid"])
+def test_the_same_seed_gives_the_same_model(name):
+    again, sessions = fitted.__wrapped__(name), long_sessions()
+    pd.testing.assert_frame_equal(again.predict(sessions), fitted(name).predict(sessions))
+
+
+def test_ties_fall_to_popularity_and_then_id():
+    log = pd.DataFrame({"session_id": [1, 1, 2, 2, 3, 3], "item_id": ["z", "b", "z", "a", "c", "z"]})
+    constant = na.fit(log, "2gram").predict([["unseen context"]])
+    assert constant["value"].tolist() == na.fit(log, "popular").predict([[]])["value"].tolist() == ["z", "a", "b", "c"]
+
+
+def test_times_a_millisecond_apart_keep_their_order():
+    log = pd.DataFrame(
+        {"session_id": 1, "item_id": ["second", "first"], "time": [1_700_000_000_002, 1_700_000_000_001]}
+    )
+    assert na.fit(log, "repeat").predict(log)["value"].tolist() == ["second"]

@@ -1,0 +1,109 @@
+"""The compiled kernels against naive versions of their definitions."""
+
+from collections import Counter
+from math import exp, log, sqrt
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nextaction.data.encoding import encode_words
+from nextaction.evaluation.ranking import lists_of, rank_of, scores_of, top_k
+from nextaction.models.registry import create
+
+words = st.text("abcdef", min_size=2, max_size=7)
+logs, prefixes = st.lists(words, min_size=1, max_size=10), st.text("abcdefz", min_size=1, max_size=5)
+
+
+def assert_scores(name, train, prefix, expected, **settings):
+    vocabulary, sessions = encode_words(" ".join(train))
+    _, session = encode_words(prefix, vocabulary)
+    codes, scores = top_k(
+        create(name, **settings).fit(sessions, vocabulary).score(session, "item"), vocabulary.size("item")
+    )
+    found = dict(zip(vocabulary.decode("item", codes[0], session), scores[0]))
+    assert found == pytest.approx({item: expected.get(item, 0) for item in found}, rel=1e-4, abs=1e-6)
+
+
+@given(logs, prefixes)
+def test_itemknn(train, prefix):
+    holders = {item: {n for n, session in enumerate(train) if item in session} for item in "abcdefz"}
+    scores = Counter()
+    for back, a in enumerate(reversed(prefix)):
+        for b in holders:
+            scores[b] += 0.5**back * len(holders[a] & holders[b]) / sqrt((len(holders[a]) + 2) * (len(holders[b]) + 2))
+    assert_scores("itemknn", train, prefix, scores, shrinkage=2.0, decay=0.5)
+
+
+@given(logs, prefixes)
+def test_rules_are_equation_2_13(train, prefix):
+    scores = Counter()
+    for session in train:
+        for i in (i for i, item in enumerate(session) if item == prefix[-1]):
+            for j in range(i + 1, len(session)):
+                scores[session[j]] += 1 / (j - i)
+    assert_scores("rules", train, prefix, scores, history=1)
+
+
+@given(logs, prefixes, st.booleans())
+def test_sknn_is_equations_2_14_and_2_15(train, prefix, weighted):
+    scores = Counter()
+    for session in train:
+        relevance = len(set(session) & set(prefix)) / sqrt(len(set(session)) * len(set(prefix)))
+        for item in session:
+            scores[item] += relevance if weighted else relevance > 0
+    assert_scores("sknn", train, prefix, scores, weighted=weighted, history=20)
+
+
+@given(logs, prefixes)
+def test_vstan(train, prefix):
+    backs, scores = {item: prefix[::-1].index(item) for item in prefix}, Counter()
+    for age, session in enumerate(reversed(train)):
+        if shared := sorted(set(session) & set(prefix), key=backs.get):
+            relevance = sum(exp(-backs[item] / 2) for item in shared) / sqrt(len(set(session)) * len(backs))
+            relevance *= exp(-age / len(train) / 0.5) * exp(-backs[shared[0]] / 4)
+            for item in set(session):
+                rarity = 1 + log((len(train) + 1) / (sum(item in other for other in train) + 1))
+                scores[item] += relevance * exp(-abs(session.index(item) - session.index(shared[0])) / 3) * rarity
+    settings = {"position_scale": 2.0, "age_scale": 0.5, "distance_scale": 3.0, "shared_scale": 4.0, "rarity": 1.0}
+    assert_scores("vstan", train, prefix, scores, **settings)
+
+
+@given(logs, prefixes)
+def test_flow_is_personalised_pagerank(train, prefix):
+    items, edges, start = "abcdefz", np.zeros((7, 7)), np.zeros(7)
+    for session in train:
+        for a, b in zip(session, session[1:]):
+            edges[items.index(a), items.index(b)] += 1
+    for back, item in enumerate(reversed(prefix)):
+        start[items.index(item)] += 0.5**back
+    walk = edges / np.maximum(edges.sum(axis=1, keepdims=True), 1)
+    exact = 0.5 * start / start.sum() @ np.linalg.inv(np.eye(7) - 0.5 * walk)
+    assert_scores("flow", train, prefix, dict(zip(items, exact)), damping=0.5, decay=0.5, steps=25, tolerance=0.0)
+
+
+@given(logs, st.text("abcdefz", min_size=2, max_size=5))
+def test_trigram_is_add_one_smoothed(train, prefix):
+    items = set("".join(train))
+    counts = Counter(s[n + 2] for s in train for n in range(len(s) - 2) if s[n : n + 2] == prefix[-2:])
+    assert_scores("3gram", train, prefix, {item: (counts[item] + 1) / (counts.total() + len(items)) for item in items})
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_top_k_and_rank_follow_one_total_order(seed):
+    rng, rows, size = np.random.default_rng(seed), 5, 12
+    listed = np.array([rng.permutation(size + 2)[: seed % 5] for _ in range(rows)]).reshape(rows, -1)
+    values, logits = rng.integers(0, 3, listed.shape), rng.choice([-np.inf, 0, 1, 2], (rows, seed % 9))
+    logits[:, :1], allowed = 1, rng.random((rows, size + 2)) < 0.8
+    scores = scores_of(rows, np.full(size, 0.1, np.float32), lists_of(listed, values), logits)
+    tops, k = top_k(scores, 1 + seed % 15, allowed)[0], 1 + seed % 15
+    ranks = np.array([rank_of(scores, np.full(rows, code, np.int32), allowed) for code in range(size + 2)])
+    for row in range(rows):
+        keys = {code: (1, -logits[row, code] if code < logits.shape[1] else np.inf, code) for code in range(size)}
+        keys |= {code: (0, -value, code) for code, value in zip(listed[row], values[row])}
+        order = [code for code in sorted(keys, key=keys.get) if allowed[row, code]]
+        assert tops[row].tolist() == (order + [-1] * k)[:k]
+        assert ranks[:, row].tolist() == [
+            order.index(code) + 1 if code in order else np.inf for code in range(size + 2)
+        ]

@@ -1,0 +1,147 @@
+import json
+import os
+import time
+
+import httpx
+import psutil
+import pytest
+from conftest import assert_one_sentence, fitted, run
+
+from nextaction.app.messages import MOST_ACTIONS, MOST_BYTES
+from nextaction.experiments.load import running_server
+
+TOKEN = "for-tests"
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    fitted("hybrid").save(folder := tmp_path_factory.mktemp("served") / "model")
+    with running_server(folder, workers=1, env=os.environ | {"NEXTACTION_TOKEN": TOKEN}) as (port, process):
+        yield f"http://127.0.0.1:{port}", process, folder
+
+
+@pytest.fixture
+def client(served):
+    with httpx.Client(base_url=served[0], headers={"Authorization": f"Bearer {TOKEN}"}, timeout=30) as client:
+        yield client
+
+
+def test_it_ranks_as_batch_prediction_does(client):
+    session = [{"item": "7", "event": "view", "time": "2024-01-01T10:00:00Z"}, {"item": "new", "time": 1704103230000}]
+    answer = client.post("/predict", json={"session": session, "k": 5}).json()
+    assert answer.pop("unknown_share") == 0.5
+    expected = (
+        fitted("hybrid").predict([session, []], k=5).query("session_id == 0").groupby("target")["value"].agg(list)
+    )
+    assert {target: [entry["value"] for entry in entries] for target, entries in answer.items()} == expected.to_dict()
+
+
+def test_filters_still_give_k_results(client):
+    vocabulary = fitted("hybrid").model.vocabulary
+    inside = set(vocabulary.labels["item"][vocabulary.parents("item", "category_l1") == 0])
+    seen, excluded, *_ = sorted(inside)
+    request = {"session": [{"item": seen}], "k": 1000, "targets": ["item"], "exclude": [excluded], "exclude_seen": True}
+    answer = client.post("/predict", json=request | {"category": vocabulary.labels["category_l1"][0]}).json()
+    assert {entry["value"] for entry in answer["item"]} == inside - {seen, excluded}
+
+
+def test_a_bots_session_is_answered_by_its_newest_events(client):
+    answers = [
+        client.post("/predict", json={"session": [{"item": first}] + [{"item": 7}] * 9999}).json()
+        for first in ("1", "2")
+    ]
+    assert answers[0] == answers[1] and len(answers[0]["item"]) == 20
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "cause"),
+    [
+        ('{"session": [', 400, "JSON"),
+        ("[" * 10_000, 400, "JSON"),
+        ('{"session": "7"}', 422, "session"),
+        ('{"session": [{"item": true}]}', 422, "session.0.item"),
+        ('{"session": [{"item": "7", "time": "soon"}]}', 422, "time"),
+        ('{"session": [], "k": 1001}', 422, "k"),
+        ('{"session": [], "targets": ["colour"]}', 422, "Unknown target"),
+        (json.dumps({"session": [{"item": "7"}] * (MOST_ACTIONS + 1)}), 422, "at most"),
+        (" " * (MOST_BYTES + 1), 413, "bytes"),
+    ],
+    ids=range(9),
+)
+def test_a_bad_request_gets_its_cause(client, body, status, cause):
+    response = client.post("/predict", content=body)
+    assert response.status_code == status and cause in response.json()["detail"]
+
+
+def test_it_is_private_by_default(served, client):
+    url, process, folder = served
+    assert {
+        connection.laddr.ip for connection in process.net_connections() if connection.status == psutil.CONN_LISTEN
+    } == {"127.0.0.1"}
+    assert httpx.get(f"{url}/health").status_code == 200 and httpx.get(f"{url}/metrics").status_code == 401
+    assert (
+        httpx.post(f"{url}/predict", json={"session": []}, headers={"Authorization": "Bearer wrong"}).status_code == 401
+    )
+    client.post("/predict", json={"session": [{"item": "confidential"}]})
+    metrics = client.get("/metrics").text
+    assert (
+        "nextaction_unknown_share_sum" in metrics
+        and "confidential" not in metrics + folder.with_name("model.log").read_text()
+    )
+
+
+def test_it_keeps_to_its_schema(served, tmp_path):
+    # A well-formed request can still name a target or a time that does not exist, so it need not be accepted.
+    options = ["--exclude-checks", "positive_data_acceptance", "--max-examples", 25, "--generation-deterministic"]
+    result = run(
+        "run",
+        f"{served[0]}/openapi.json",
+        "-H",
+        f"Authorization: Bearer {TOKEN}",
+        *options,
+        program="schemathesis",
+        cwd=tmp_path,
+    )
+    assert result.returncode == 0, result.stdout[-4000:]
+
+
+def test_a_person_clicks_a_session_together(served, page):
+    page.goto(served[0])
+    page.fill("#token", TOKEN)
+    page.press("#token", "Tab")
+    items = page.locator("[data-target=item]")
+    before, clicked = items.inner_text(), items.locator("button").nth(3).inner_text()
+    with page.expect_response("**/predict"):
+        items.locator("button").nth(3).click()
+    page.fill("#item", "<img src=x onerror=alert(1)>")
+    page.press("#item", "Enter")
+    page.get_by_text("does not know 50%").wait_for()
+    assert items.inner_text() != before and page.locator("img").count() == 0
+    assert page.locator("#session li").all_inner_texts() == [f"view {clicked}", "view <img src=x onerror=alert(1)>"]
+
+
+def test_a_new_model_and_new_stock_are_picked_up_and_a_damaged_model_is_not(tmp_path):
+    fitted("popular").save(folder := tmp_path / "model")
+    (stock := tmp_path / "stock.txt").write_text("1\n")
+    with (
+        running_server(folder, 2, "--available", str(stock)) as (port, _),
+        httpx.Client(base_url=f"http://127.0.0.1:{port}") as client,
+    ):
+
+        def keep_asking(until):
+            for _ in range(1500):
+                answer = client.post("/predict", json={"session": [{"item": "7"}]}).raise_for_status().json()
+                if until([entry["value"] for entry in answer["item"]], client.get("/health").json()["model"]):
+                    return
+                time.sleep(0.02)
+            pytest.fail("the server did not follow")
+
+        keep_asking(lambda items, name: (items, name) == (["1"], "popular"))
+        fitted("markov").save(folder)
+        stock.write_text("item_id\n2\n")
+        keep_asking(lambda items, name: (items, name) == (["2"], "markov"))
+        (folder / "model.json").write_text("{")
+        keep_asking(
+            lambda _, name: name == "markov" and "Keeping the model" in folder.with_name("model.log").read_text()
+        )
+    assert_one_sentence(run("serve", folder), "damaged")
