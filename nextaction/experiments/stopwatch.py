@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['timed', 'script', 'timed_command']
 
-# %% ../../nbs/experiments/08_stopwatch.ipynb #0d3154fb
+# %% ../../nbs/experiments/08_stopwatch.ipynb #e78a63d6
+import os
 import subprocess
 import sys
 import sysconfig
@@ -37,7 +38,12 @@ def timed_command(*command: object) -> tuple[float, float, str]:
     """Seconds, peak resident memory in GB, and the output."""
     with TemporaryFile("w+") as output:
         started, peak = perf_counter(), 0
-        process = psutil.Popen(list(map(str, command)), stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        plain = {
+            name: value for name, value in os.environ.items() if name != "MPLBACKEND"
+        }  # set by a notebook's kernel
+        process = psutil.Popen(
+            list(map(str, command)), stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=plain
+        )
         while process.poll() is None:
             with suppress(psutil.NoSuchProcess):
                 peak = max(peak, process.memory_info().rss)

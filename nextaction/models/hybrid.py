@@ -128,7 +128,7 @@ class Hybrid(Gru4Rec):
 # %% ../../nbs/models/23_hybrid.ipynb #43770326
 def fit_variants(train: Sessions, vocabulary: Vocabulary, seed: int) -> Iterator[tuple[str, Model]]:
     """`hybrid` for items, then the same without each part, then its network alone."""
-    whole, (older, newer) = Hybrid(seed).restore(vocabulary, ["item"], {}), hold_out_newest(train)
+    whole, (older, newer) = Hybrid(seed).restore(vocabulary, ["item"], {}), hold_out_newest(train, most=30_000)
     trainer, _ = whole.learn_older(older, newer)
     network, counted = Network(whole.layout, trainer.weights), whole._gather(older)
     state = {"network": whole.learn_newer(trainer, train, newer)} | whole._gather(train)

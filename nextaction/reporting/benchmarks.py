@@ -93,7 +93,10 @@ def ablation_table(name: str, rows: pd.DataFrame) -> Iterator[Block]:
         + (f"the ablation shows no clear gain from {', '.join(idle)}." if idle else "every part of hybrid pays."),
         "",
     )
-    caption = "Paired changes from the first row, on the newest 5% of the training sessions and not on the test."
+    caption = (
+        "Paired changes from the first row, on the newest 5% of the training sessions and not on "
+        "the test. Rankers here learn from at most 30,000 cases."
+    )
     yield Table(
         f"ablation-{name}",
         f"{name}: hybrid without each part",
