@@ -92,6 +92,7 @@ def test_it_is_private_by_default(served, client):
 
 def test_it_keeps_to_its_schema(served, tmp_path):
     # A well-formed request can still name a target or a time that does not exist, so it need not be accepted.
+    (tmp_path / "schemathesis.toml").write_text('[checks.negative_data_rejection]\nexpected-statuses = ["4xx"]')
     options = ["--exclude-checks", "positive_data_acceptance", "--max-examples", 25, "--generation-deterministic"]
     result = run(
         "run",

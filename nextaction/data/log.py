@@ -51,8 +51,17 @@ class Log:
     companions: dict[str, list[str]] = field(default_factory=dict)  # the files of the catalogue and the tree
 
     def catalogue(self) -> pd.DataFrame | None:
-        if self.levels is None or not self.db.run("FROM duckdb_tables() WHERE table_name = 'catalogue'"):
+        """Every item's categories, clicked or not. A DataFrame's remembered files are read only now."""
+        is_loaded = bool(self.db.run("FROM duckdb_tables() WHERE table_name = 'catalogue'"))
+        if self.levels is None or not (is_loaded or "catalogue" in self.companions):
             return None
+        if not is_loaded:
+            tables = {
+                kind: [open_table(self.db, file) for file in files_of(names)] for kind, names in self.companions.items()
+            }
+            _add_categories(
+                self, self.db.connection.sql("FROM raw").columns, tables["catalogue"], tables.get("tree", [])
+            )
         rows = self.db.connection.sql(
             "SELECT item_id, category, make_timestamp(since) AS since FROM catalogue"
         ).to_arrow_table()
@@ -190,7 +199,7 @@ def _add_categories(log: Log, names: list[str], catalogue: Sequence[Table], tree
                 f"SELECT DISTINCT ON (category) category, {', '.join(levels)} FROM raw ORDER BY ALL"
             ).df()
             log.levels = log.levels[["category"]].merge(given.astype("str"), how="left").ffill(axis=1)
-    db.run(f"CREATE VIEW events AS SELECT raw.rowid AS row, {', '.join(columns)} FROM raw {joins}")
+    db.run(f"CREATE OR REPLACE VIEW events AS SELECT raw.rowid AS row, {', '.join(columns)} FROM raw {joins}")
 
 # %% ../../nbs/data/12_log.ipynb #7597c8ce
 def open_log(source: LogSource, options: Reading | None = None) -> Log:
@@ -200,11 +209,9 @@ def open_log(source: LogSource, options: Reading | None = None) -> Log:
         check_choice("layout", options.layout, LAYOUTS)
     names = LAYOUTS[options.layout].columns.split() if options.layout and not LAYOUTS[options.layout].has_header else []
     tables: dict[str, list[Table]] = {"events": [], "catalogue": [], "tree": []}
-    remembered = source.attrs if isinstance(source, pd.DataFrame) else {}
     given = {"events": source} | {kind: getattr(options, kind) for kind in ("catalogue", "tree")}
 
     for kind, named in given.items():
-        named = remembered.get(kind) if named is None else named
         parts: list = [] if named is None else [named] if isinstance(named, pd.DataFrame) else files_of(named)
         log.files += [part for part in parts if isinstance(part, Path) and part not in log.files]
         if is_split(named):
@@ -225,6 +232,10 @@ def open_log(source: LogSource, options: Reading | None = None) -> Log:
             "No file has a session or visitor column: add the events, or name it with --column session=NAME."
         )
     log.companions = {kind: files for kind, files in log.companions.items() if files and kind != "events"}
+    if isinstance(source, pd.DataFrame) and not tables["catalogue"]:
+        log.companions = {
+            kind: source.attrs[kind] for kind in ("catalogue", "tree") if kind in source.attrs
+        } | log.companions
     _add_categories(log, _read_events(log, tables["events"], options), tables["catalogue"], tables["tree"])
     log.skipped = +log.skipped
     return log

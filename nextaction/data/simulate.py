@@ -74,7 +74,7 @@ def simulate(events: int, items: int, seed: int = 0) -> dict[str, pd.DataFrame]:
     """Kaggle's four tables, by file name."""
     rng = np.random.default_rng(seed)
     shop, shown = make_shop(items, rng), rng.permutation(items)  # an id says nothing of its category
-    lengths = np.where(rng.random(events) < 0.5, 1, 1 + rng.geometric(0.33, events))
+    lengths = np.where(rng.random(events) < 0.78, 1, 1 + rng.geometric(0.33, events))
     lengths = np.diff(np.minimum(np.cumsum(lengths), events), prepend=0)
     lengths = lengths[lengths > 0]
     starts = np.cumsum(lengths) - lengths

@@ -31,7 +31,7 @@ from ..models.predictor import load
 # %% ../../nbs/experiments/09_accuracy_benchmark.ipynb #b3ec157e
 METRICS = ["recall@20", "mrr@20"]
 # Left to stop early and refit, each of the thesis's networks would take longer than all the other models together.
-SHORT_TRAINING = {"epochs": 2, "patience": 0, "negatives": 512, "batch": 512}
+SHORT_TRAINING = {"epochs": 1, "patience": 0, "negatives": 512, "batch": 512}
 
 
 def shortest_prefix(data: str) -> int:

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 
 from ..data.encoding import Vocabulary, encode, learn_vocabulary
 from ..data.errors import InputError, as_names, check_choice, check_count
@@ -53,7 +54,10 @@ def read_training(log: LogSource, reading: Reading, cleaning: Cleaning | None) -
     """Only the encoded log is kept, since the text of a large one weighs more than all that follows."""
     prepared = prepare(log, reading, cleaning)
     vocabulary, train = encode_training(prepared.sessions, prepared.log.catalogue())
-    return train, vocabulary, prepared.cleaning
+    cleaning = prepared.cleaning
+    del prepared
+    pa.default_memory_pool().release_unused()
+    return train, vocabulary, cleaning
 
 
 def fit(

@@ -54,8 +54,8 @@ def ablations(fold: Fold, targets: Sequence[str]) -> dict[str, Entry]:
     labels = fold.vocabulary.labels
     is_logged = {"category": "category" in labels, "path": "category_l1" in labels, "event": "event" in labels}
     signals = [name for name, is_there in (is_logged | {"gap": fold.vocabulary.has_times}).items() if is_there]
-    entries = {"hybrid-items-only": Entry("hybrid", {"signals": ""}, ["item"])}
-    for signal in signals:
+    entries = {"hybrid-items-only": Entry("hybrid", {"signals": ""}, ["item"], signals == ["category"])}
+    for signal in signals if len(signals) > 1 else ():
         dropped = {"category", "path"} if signal == "category" else {signal}
         kept = ",".join(name for name in signals if name not in dropped)
         entries[f"hybrid-no-{signal}"] = Entry(

@@ -69,9 +69,11 @@ def over_http(
 
 # %% ../../nbs/experiments/12_serving_benchmark.ipynb #0fbfdf3e
 def with_larger_catalogue(fold: Fold, seed: int) -> Predictor:
-    numbers = np.arange(9 * fold.vocabulary.size("item"))
-    filler = pd.DataFrame({"session_id": (numbers // 3).astype(str), "item_id": numbers.astype(str)}, dtype="str")
-    return fit(pd.concat(["filler " + filler, fold.split.train], ignore_index=True), epochs=1, seed=seed)
+    real = fold.split.train.tail(len(fold.split.train) // 5)
+    names = "filler " + pd.Series(range(10 * fold.vocabulary.size("item") - real["item_id"].nunique())).astype("str")
+    return fit(
+        pd.concat([pd.DataFrame({"session_id": names, "item_id": names}), real], ignore_index=True), epochs=1, seed=seed
+    )
 
 
 def measure_serving(fold: Fold, seconds: float, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:

@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import psutil
 
@@ -61,9 +62,18 @@ class ThesisData:
         }
         return {name: replace(sessions, ends=sessions.ends - 1) for name, sessions in encoded.items()}
 
+    def twins(self, target: str) -> np.ndarray:
+        """For each irregular session, its place among all test sessions if collapsing left it as it was, or else -1."""
+        whole, left = (
+            part.groupby("session_id", sort=False).size()
+            for part in (self.test, irregular(self.test, column_of(target)))
+        )
+        places = whole.index.get_indexer(left.index)
+        return np.where(whole.to_numpy()[places] == left.to_numpy(), places, -1)
 
-def load_thesis_data(data: str, seed: int = 0) -> ThesisData:
-    if not is_demo(data) and data != "retailrocket" and Path(data).is_dir():
+
+def load_thesis_data(data: Any, seed: int = 0) -> ThesisData:
+    if isinstance(data, str) and not is_demo(data) and data != "retailrocket" and Path(data).is_dir():
         check_kaggle_folder(Path(data))
     prepared = prepare(data, cleaning=PROTOCOLS["thesis"])
     return ThesisData(prepared, *split_by_visitor(prepared.sessions, seed=seed), seed)

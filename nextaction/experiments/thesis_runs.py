@@ -13,17 +13,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..data.errors import check_choice
 from ..data.progress import progress
 from ..data.sequences import Sessions
 from ..data.taxonomy import parent_target
-from ..evaluation.cases import Filter, ranks_of
+from ..evaluation.cases import Filter
 from ..evaluation.contract import Model, code_count, in_batches
 from ..evaluation.metrics import Bootstrap, case_values
-from ..evaluation.ranking import ANY, top_k
+from ..evaluation.ranking import ANY, rank_of, top_k
 from .resume import fit_once
 from .thesis_data import ThesisData
-from ..models.registry import model_names
 
 # %% ../../nbs/experiments/04_thesis_runs.ipynb #279ccb25
 CELLS = ["rnn", "lstm", "mlstm", "gru"]
@@ -39,7 +37,7 @@ def printed_loss(target: str) -> str:
 
 def family_filter(model: Model, cases: Sessions, target: str, parent: str, wanted: np.ndarray) -> Filter:
     """Allows the values whose parent is the one `wanted` for the case."""
-    parents = np.full(code_count(model.vocabulary, cases, target), -2)
+    parents = np.full(code_count(model.vocabulary, cases, target), -2, np.int32)
     parents[: model.vocabulary.size(target)] = model.vocabulary.parents(target, parent)
     return lambda rows: parents == wanted[rows, None]
 
@@ -79,33 +77,58 @@ class Study:
                 rows.append({**row, **bootstrap.mean(values.mean(axis=0)), **facts, **spread})
         return pd.DataFrame(rows)
 
-# %% ../../nbs/experiments/04_thesis_runs.ipynb #f2dad259
-def _measure(study: Study, variant: str, model: Model, test_sets: dict[str, Sessions], guesser: Model | None) -> None:
-    target, parent = study.target, study.parent
-    for test_set, cases in test_sets.items():
-        filters: dict[str, Filter] = {variant: lambda rows: ANY}
-        if parent and guesser and variant in ("2gram", "gru", printed_loss(target)):
-            for suffix, wanted in [
-                ("filter", cases.answers(parent)),
-                ("predicted", top_codes(guesser, cases, parent, 1)[:, 0]),
-            ]:
-                filters[f"{variant}+{suffix}"] = family_filter(model, cases, target, parent, wanted)
-        for name, allow in filters.items():
-            study.ranks.setdefault(test_set, {}).setdefault(name, []).append(ranks_of(model, cases, target, allow))
-            if parent and test_set == "all" and len(filters) > 1 and name not in study.kinship:
-                top, some = top_codes(model, cases[:5000], target, 10, allow), cases[:5000]
-                is_kin = (
-                    model.vocabulary.parents(target, parent).take(top, mode="clip") == some.answers(parent)[:, None]
-                )
-                study.kinship[name] = np.where(top < 0, -1, np.where(top == some.answers(target)[:, None], 2, is_kin))
+# %% ../../nbs/experiments/04_thesis_runs.ipynb #876ac110
+def _filters(study: Study, variant: str, model: Model, cases: Sessions, guesser: Model | None) -> dict[str, Filter]:
+    filters: dict[str, Filter] = {variant: lambda rows: ANY}
+    if (parent := study.parent) and guesser and variant in ("2gram", "gru", printed_loss(study.target)):
+        for suffix, wanted in [
+            ("filter", cases.answers(parent)),
+            ("predicted", top_codes(guesser, cases, parent, 1)[:, 0]),
+        ]:
+            filters[f"{variant}+{suffix}"] = family_filter(model, cases, study.target, parent, wanted)
+    return filters
 
 
+def _ranks(model: Model, cases: Sessions, target: str, filters: dict[str, Filter]) -> dict[str, np.ndarray]:
+    def work(rows: np.ndarray) -> tuple[np.ndarray, ...]:
+        scores = model.score(cases[rows], target)
+        return tuple(rank_of(scores, cases[rows].answers(target), allow(rows)) for allow in filters.values())
+
+    return dict(zip(filters, in_batches(cases, work)))
+
+
+def _kinship(model: Model, cases: Sessions, target: str, parent: str, allow: Filter) -> np.ndarray:
+    top = top_codes(model, cases, target, 10, allow)
+    is_kin = model.vocabulary.parents(target, parent).take(top, mode="clip") == cases.answers(parent)[:, None]
+    return np.where(top < 0, -1, np.where(top == cases.answers(target)[:, None], 2, is_kin))
+
+
+def _measure(
+    study: Study, variant: str, model: Model, test_sets: dict[str, Sessions], twins: np.ndarray, guesser: Model | None
+) -> None:
+    filters = _filters(study, variant, model, test_sets["all"], guesser)
+    found = {"all": _ranks(model, test_sets["all"], study.target, filters)}
+    if "irregular" in test_sets:
+        changed, found["irregular"] = test_sets["irregular"][twins < 0], {}
+        for name, ranks in _ranks(
+            model, changed, study.target, _filters(study, variant, model, changed, guesser)
+        ).items():
+            found["irregular"][name] = found["all"][name][twins]
+            found["irregular"][name][twins < 0] = ranks
+    for test_set, by_name in found.items():
+        for name, ranks in by_name.items():
+            study.ranks.setdefault(test_set, {}).setdefault(name, []).append(ranks)
+    for name in (
+        name for name in filters if len(filters) > 1 and name not in study.kinship and "+predicted" not in name
+    ):
+        study.kinship[name] = _kinship(model, test_sets["all"][:5000], study.target, str(study.parent), filters[name])
+
+# %% ../../nbs/experiments/04_thesis_runs.ipynb #5f112bf6
 def run_study(data: ThesisData, target: str, models: Sequence[str], settings: dict[str, Any], seeds: int = 1) -> Study:
     """Fit and score `models`. The networks take `settings`, and are trained with each of `seeds` seeds on one split."""
     study, test_sets = Study(target, parent_target(target, data.vocabulary.labels)), data.test_sets(target)
     guesser = fit_once("markov", data.encoded, data.vocabulary, [study.parent]) if study.parent else None
-    for name in models:
-        check_choice("model", name, model_names())
+    twins = data.twins(target)
     plan = {name: (name, settings if name in CELLS else {}) for name in models}
     if "gru" in models and study.parent:
         plan |= {f"gru+loss{p}": ("gru", settings | {"p": p}) for p in PENALTIES}
@@ -120,6 +143,7 @@ def run_study(data: ThesisData, target: str, models: Sequence[str], settings: di
             variant,
             fit_once(name, data.encoded, data.vocabulary, [target], **chosen, seed=seed),
             test_sets,
+            twins,
             guesser,
         )
     return study

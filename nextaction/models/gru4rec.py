@@ -20,14 +20,14 @@ from ..evaluation.ranking import ANY, Scores, probabilities, scores_of
 from .calibration import best_knob, calibrate
 from .network import Design, Layout, Network
 from .registry import register
-from .stopping import train_until_best, validation_cases
+from .stopping import affordable_epochs, train_until_best, validation_cases
 from .trainer import Recipe, Trainer
 
 # %% ../../nbs/models/17_gru4rec.ipynb #5eb66047
 SIGNALS = ("category", "path", "event", "gap")
 
 
-def hold_out_newest(train: Sessions, share: float = 0.2, most: int = 80_000) -> tuple[Sessions, Sessions]:
+def hold_out_newest(train: Sessions, share: float = 0.2, most: int = 110_000) -> tuple[Sessions, Sessions]:
     """The older sessions, and the newest that hold a `share` of the cases, or about `most` cases."""
     cases = np.cumsum(np.clip(train.lengths - 1, 0, POSITION_CAP))
     cut = int(np.searchsorted(cases, cases[-1] - min(share * cases[-1], most))) + 1
@@ -61,8 +61,8 @@ class Gru4Rec(Model):
     rate: float = 0.05
     layer_rate: float = 0.002
     jitter: float = 0.2
-    negatives: int = 512
-    epochs: int = 4
+    negatives: int = 1024
+    epochs: int = 5
     space = {"width": [64, 128, 192], "dropout": [0.1, 0.2, 0.3, 0.4, 0.5], "rate": (0.02, 0.15), "lean": (0.05, 1.0)}
 
     @cached_property
@@ -85,16 +85,17 @@ class Gru4Rec(Model):
             rate=self.rate,
             layer_rate=self.layer_rate,
             dropout=self.dropout,
-            negatives=self.negatives,
+            negatives=self.negatives or 4 * self.layout.size,
             lanes=32 if is_small else 128,
             jitter=self.jitter,
             forget_items=0.05 if "category" in self.layout.design.identity else 0.0,
         )
         trainer = Trainer(self.layout, recipe, self.seed)
-        return trainer, train_until_best(trainer, older, newer, self.epochs * (1 + is_small), patience=2)
+        epochs = affordable_epochs(self.epochs * (1 + is_small), older, 2e7, least=2)
+        return trainer, train_until_best(trainer, older, newer, epochs, patience=2)
 
     def learn_newer(self, trainer: Trainer, train: Sessions, newer: Sessions) -> Arrays:
-        for span in (2.5, 1, 0.6) if (newer.lengths > 1).any() else ():
+        for span in (2, 1, 0.5, 0.25) if len(newer) else ():
             trainer.epoch(train[-max(int(span * len(newer)), 50) :])
         return trainer.weights
 

@@ -102,7 +102,7 @@ def _update(held: tuple, fixed: Arrays, batch: tuple) -> tuple:
     return weights, state, [mean + pace * (weight - mean) for mean, weight in zip(average, weights)]
 
 # %% ../../nbs/models/21_ranker.ipynb #f5b21c6f
-RATE, DECAY, CASES_AN_UPDATE, MOST_UPDATES = 0.005, 0.05, 64, 3600
+RATE, DECAY, CASES_AN_UPDATE, MOST_UPDATES = 0.005, 0.05, 64, 5000
 
 
 @jax.jit
@@ -142,7 +142,9 @@ def train_ranker(
     held, on_device = jax.device_put((weights, adam_start(weights), weights), may_alias=False), jax.device_put(fixed)
     losses: list[float] = []
     for _ in progress(
-        range(min(-(-MOST_UPDATES * CASES_AN_UPDATE // len(rest)), 60)), "Training the ranker", unit="epoch"
+        range(min(-(-MOST_UPDATES * CASES_AN_UPDATE // len(rest)), 3 + 100_000 // len(rest), 60)),
+        "Training the ranker",
+        unit="epoch",
     ):
         for batch in batches(rng.permutation(rest)):
             held = _update(held, on_device, batch)

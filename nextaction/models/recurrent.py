@@ -20,7 +20,7 @@ from ..evaluation.contract import Arrays, Model
 from ..evaluation.ranking import ANY, Scores, scores_of
 from .network import Design, Layout, Network
 from .registry import register
-from .stopping import train_until_best
+from .stopping import affordable_epochs, train_until_best
 from .trainer import Recipe, Trainer
 
 # %% ../../nbs/models/15_recurrent.ipynb #24e59047
@@ -40,7 +40,7 @@ class Recurrent(Model):
     optimiser: str = "adagrad"
     rate: float = 0.1
     batch: int = 256
-    negatives: int = 2048  # a larger vocabulary is sampled; 0 never samples
+    negatives: int = 1024  # a larger vocabulary is sampled; 0 never samples
     epochs: int = 20
     patience: int = 2
     space = {"units": [32, 70, 128, 256], "dropout": [0.0, 0.2, 0.4, 0.6], "rate": (0.02, 0.4)}
@@ -69,6 +69,7 @@ class Recurrent(Model):
         epochs, curve = self.epochs, np.empty((0, 2))
         is_held = draw_visitors(train.owners(), VALIDATION_SHARE, self.seed)
         if self.patience and (train.lengths[is_held] > 1).any() and (train.lengths[~is_held] > 1).any():
+            epochs = affordable_epochs(epochs, train, 2e6, least=3)
             curve = train_until_best(self.trainer(target), train[~is_held], train[is_held], epochs, self.patience)
             epochs = int(curve[:, 1].argmax()) + 1
         trainer = self.trainer(target)

@@ -54,6 +54,14 @@ def settings_of(model: Model) -> dict[str, Any]:
     return {field.name: getattr(model, field.name) for field in fields(model) if field.init}
 
 
+def _is_sound(key: str, value: Any, default: Any) -> bool:
+    if isinstance(default, float):
+        return isinstance(value, int | float) and 0 <= value < (1 if key == "dropout" else float("inf"))
+    if type(default) is int:
+        return type(value) is int and value >= (0 if key in ("patience", "negatives") else min(default, 1))
+    return default is None or isinstance(value, type(default))
+
+
 def create(name: str, **settings: Any) -> Model:
     """The model called `name`, not yet fitted."""
     check_choice("model", name, model_names())
@@ -63,8 +71,7 @@ def create(name: str, **settings: Any) -> Model:
     known = settings_of(model(**defaults))
     for key, value in settings.items():
         check_choice(f"setting of {name}", key, known)
-        kinds = (int, float) if isinstance(known[key], float) else type(known[key])
-        if known[key] is not None and (not isinstance(value, kinds) or (isinstance(value, int | float) and value < 0)):
+        if not _is_sound(key, value, known[key]):
             raise InputError(f"The setting {key} of {name} cannot be {value!r}: give a value such as {known[key]!r}.")
     return model(**defaults | settings)
 

@@ -184,10 +184,12 @@ class Trainer:
         """Train on every prefix of `sessions` once, replace `weights`, and return the first head's mean loss."""
         design, recipe = self.layout.design, self.recipe
         sessions = loosely_ordered(sessions[sessions.lengths > 1], recipe.jitter, self.rng)
+        if not len(sessions):
+            return np.nan
         shown = hide_signals(sessions, self.rng)
         packed, (events, _) = pack(sessions, recipe.lanes, recipe.steps), sessions.events()
         samplers = {
-            name: Sampler(sessions.codes[name][events], len(rows), recipe.negatives // (4 if n else 1))
+            name: Sampler(sessions.codes[name][events], len(rows), -(-recipe.negatives // (4 if n else 1)))
             for n, (name, rows) in enumerate(self.outputs.items())
         }
         table, is_met = self._meet(sessions, events)

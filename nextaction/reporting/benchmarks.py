@@ -60,7 +60,7 @@ def accuracy_blocks(name: str, rows: pd.DataFrame, peer: float | None, peer_epoc
     shown["Sessions a second"] = costs["sessions_a_second"].astype(int)
     caption = (
         "One seed; 95% intervals over sessions. Fit is the whole command. rnn, lstm, "
-        "mlstm and gru are cut short at two epochs."
+        "mlstm and gru are cut short at one epoch."
     )
     caption += (
         f" The peer, Cornac's GRU4Rec, ran {peer_epochs} of its 10 epochs in this run, and its time is scaled to 10."

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['LATEX', 'BLUE', 'GREEN', 'GREY', 'ORANGE', 'Block', 'for_spreadsheet', 'for_markdown', 'for_latex', 'estimate',
-           'cell_text', 'Finding', 'csv_bytes', 'Table', 'canvas', 'Figure']
+           'cell_text', 'Finding', 'csv_bytes', 'Table', 'for_plot', 'canvas', 'Figure']
 
 # %% ../../nbs/reporting/02_blocks.ipynb #85903279
 import base64
@@ -125,9 +125,14 @@ class Table:
 BLUE, GREEN, GREY, ORANGE = "#2b6cb0", "#2f9e62", "#b8c0cc", "#dd7a1f"
 
 
+def for_plot(names: Any) -> list[str]:
+    """Matplotlib would read the text between two dollar signs as a formula."""
+    return [name.replace("$", r"\$") for name in names]
+
+
 def canvas(panels: int = 1, height: float = 3.2, **shared: Any) -> tuple[Canvas, list[Any]]:
     """A figure that belongs to no window, and its row of panels."""
-    sns.set_theme(style="whitegrid", palette="colorblind", font_scale=0.9, rc={"text.parse_math": False})
+    sns.set_theme(style="whitegrid", palette="colorblind", font_scale=0.9)
     figure = Canvas(figsize=(9, height), layout="constrained")
     return figure, list(figure.subplots(1, panels, squeeze=False, **shared)[0])
 
@@ -140,6 +145,9 @@ class Figure:
     caption: str = ""
 
     def files(self) -> dict[str, bytes]:
+        for axis in (panel.xaxis for panel in self.drawing.axes if panel.get_xscale() == "log"):
+            axis.set_major_formatter("{x:g}")
+            axis.set_minor_formatter("")
         self.drawing.savefig(buffer := io.BytesIO(), format="png", dpi=120, metadata={"Software": None})
         return {f"figures/{self.name}.png": buffer.getvalue()}
 

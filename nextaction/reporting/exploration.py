@@ -13,7 +13,7 @@ import pandas as pd
 import seaborn as sns
 
 from ..data.schema import VIEWS, category_columns, column_of
-from .blocks import BLUE, GREY, Block, Figure, Finding, Table, canvas
+from .blocks import BLUE, GREY, Block, Figure, Finding, Table, canvas, for_plot
 from .published import PRINTED_SHARES, PRINTED_TOP_CATEGORIES
 
 # %% ../../nbs/reporting/06_exploration.ipynb #3e46a370
@@ -31,7 +31,7 @@ def action_blocks(sessions: pd.DataFrame, printed: bool) -> Iterator[Block]:
     if "event" in sessions:
         drawing, (panel,) = canvas(height=1.8)
         shares = sessions["event"].value_counts(normalize=True).head(10) * 100
-        sns.barplot(x=shares.to_numpy(), y=shares.index, color=BLUE, ax=panel)
+        sns.barplot(x=shares.to_numpy(), y=for_plot(shares.index), color=BLUE, ax=panel)
         panel.bar_label(panel.containers[0], fmt="%.1f%%", padding=3)
         panel.set(xlabel="% of actions", ylabel="", xlim=(0, 105))
         yield Figure("figure-4.3", "Figure 4.3: event types", drawing, "The thesis has 98% views." * printed)
@@ -101,7 +101,7 @@ def category_blocks(sessions: pd.DataFrame, printed: bool) -> Iterator[Block]:
             linewidth=0,
             ax=panel,
         )
-        panel.set(title=level, xlabel="categories, largest first", ylabel="items")
+        panel.set(title=level, xlabel="categories, largest first", ylabel="items", xticks=[1, len(sizes)])
     caption = "In the thesis the largest level 2 category has 1,075 items." * printed
     yield Figure("figure-4.6", "Figure 4.6: items per category", drawing, caption)
 
@@ -113,11 +113,16 @@ def category_blocks(sessions: pd.DataFrame, printed: bool) -> Iterator[Block]:
         table["% of actions"] = 100 * table["Actions"] / len(sessions)
         if printed:
             table["%, thesis"] = table["Category"].map(PRINTED_TOP_CATEGORIES.get(level, {}))
-        sns.barplot(table, x="% of actions", y="Category", color=BLUE, ax=panel).set(title=level)
+        sns.barplot(x=table["% of actions"], y=for_plot(counts.index), color=BLUE, ax=panel).set(title=level)
         tables.append(table)
     yield Figure("figure-4.7", "Figure 4.7: the most frequent categories", drawing)
     caption = "A blank means that the category is not in the thesis's top 10." * printed
-    yield Table("figure-4.7-top", "Figure 4.7, as a table", pd.concat(tables), caption)
+    yield Table(
+        "figure-4.7-top",
+        "Figure 4.7, as a table",
+        pd.concat(tables).map(lambda cell: f"{cell:.1f}" if isinstance(cell, float) else cell, na_action="ignore"),
+        caption,
+    )
 
 # %% ../../nbs/reporting/06_exploration.ipynb #5dc363ee
 def repeat_blocks(sessions: pd.DataFrame, printed: bool) -> Iterator[Block]:

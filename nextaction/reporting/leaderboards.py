@@ -142,11 +142,9 @@ def reliability_figure(found: Comparison) -> Iterator[Block]:
         caption = "Bands of at least 30 test cases. The probabilities hold given that the session goes on."
         yield Figure("reliability", "Do the probabilities mean something?", drawing, caption)
 
-# %% ../../nbs/reporting/11_leaderboards.ipynb #2fa1d919
-def _oracle_finding(found: Comparison) -> Finding:
-    honest, oracle = (
-        found.gain("item", name, "hybrid-no-category") for name in ("hybrid", "hybrid-no-category+filter")
-    )
+# %% ../../nbs/reporting/11_leaderboards.ipynb #f6ea86cc
+def _oracle_finding(found: Comparison, plain: str) -> Finding:
+    honest, oracle = (found.gain("item", name, plain) for name in ("hybrid", f"{plain}+filter"))
     lead = (
         "Using the taxonomy honestly recovers "
         f"{honest['value'] / max(oracle['value'], 1e-9):.0%} of the oracle filter's "
@@ -183,5 +181,4 @@ def ablation_blocks(found: Comparison) -> Iterator[Block]:
         f"It trains in {seconds['hybrid'] / seconds['hybrid-items-only']:.2f} times "
         "the time of a hybrid that has items alone.",
     )
-    if ("item", "hybrid-no-category+filter") in found.tables:
-        yield _oracle_finding(found)
+    yield from (_oracle_finding(found, name) for name in names if found.entries[name].with_oracle)
