@@ -79,6 +79,7 @@ def test_every_format_gives_the_same_table(tmp_path):
         (CLEAN + "\ns3,8,soon,view\n", "Line 6 .* 'soon'"),
         (CLEAN + "s3,8,,view\n", "Line 5 .* no time"),
         (CLEAN.encode("utf-16"), "UTF-8"),
+        (CLEAN.replace("\n", "\r\n", 2), "line endings"),
     ],
 )
 def test_what_is_ambiguous_or_broken_is_named(tmp_path, text, message):

@@ -30,7 +30,10 @@ def select_roles(table: Table, roles: Mapping[str, Source]) -> str:
             _as_text(table.fields[name], table.types[table.names.index(name)], role != "time")
             for name in source.columns
         ]
-        return f"nullif(({source.sql.format(*parts)})::VARCHAR, '') AS \"{role}\""
+        value = f"({source.sql.format(*parts)})::VARCHAR"
+        if role in ("event", "category", "parent"):  # words, which editors and systems encode in several ways
+            value = f"replace(nfc_normalize({value}), chr(160), ' ')"
+        return f"nullif({value}, '') AS \"{role}\""
 
     return f"SELECT {', '.join(text(role, source) for role, source in roles.items())} FROM ({table.query})"
 

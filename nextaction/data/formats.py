@@ -102,7 +102,7 @@ def _open_delimited(path: Path, label: str, known: Collection[str], names: Seque
     with text_lines(path) as file:
         lines = list(islice(iter(lambda: file.readline(100_000), ""), 50))
     if not "".join(lines).strip():
-        raise InputError(f"{label} is empty: give a file with a header and some rows.")
+        raise InputError(f"{label} has only blank lines: give a file with a header and some rows.")
     skip, delimiter, header = _find_header(lines, known)
     has_header = not names or bool(named_like(header, USUAL_NAMES["item"]))
     names = header if has_header else names
@@ -206,6 +206,10 @@ def reading(label: str) -> Iterator[None]:
             line := _first_bad_json(Path(file[1]))
         ):
             raise InputError(f"Line {line} of {label} is not a JSON object: mend it, or pass --skip-broken.") from None
+        if "invalid state" in str(error):
+            raise InputError(
+                f"{label} mixes Windows and Unix line endings, or has a stray quote: save it again."
+            ) from None
         raise InputError(
             f"{label} cannot be read ({str(error).splitlines()[0].strip('. ')}): check the file."
         ) from None
@@ -230,6 +234,8 @@ def open_table(
     with reading(source.name):
         path = _unpacked(db, source)
         suffixes = {suffix.lower() for suffix in path.suffixes}
+        if path.is_file() and not path.stat().st_size:
+            raise InputError(f"{source.name} is empty: give a file with some rows.")
         if suffixes & {".parquet", ".pq"}:
             return _open_typed(db, f"read_parquet({file_literal(path)})", source.name)
         if suffixes & {".jsonl", ".ndjson", ".json"}:

@@ -117,7 +117,10 @@ def _parse_times(log: Log, table: Table, column: str, options: Reading) -> str:
     return parser
 
 # %% ../../nbs/data/12_log.ipynb #5558068c
-NOBODY = "('na', 'n/a', '#n/a', 'nan', 'null', 'none', '(not set)', '(none)', '<na>', 'undefined', '\\n', '-')"
+NOBODY = (
+    "('na', 'n/a', '#n/a', 'nan', 'null', 'none', '(not set)', '(none)', '<na>', "
+    "'undefined', '\\n', '-', '#ref!', '#value!', '#div/0!')"
+)
 
 
 def _read_part(log: Log, table: Table, options: Reading) -> str:

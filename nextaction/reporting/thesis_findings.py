@@ -53,15 +53,17 @@ def _leak(study: Study) -> Finding:
         f"With the modified loss and the true parent, R@1 changes by {estimate(oracle, True)}; "
         f"with a predicted parent, by {estimate(honest, True)}."
     )
+    in_mrr = [
+        study.difference(f"{printed_loss(study.target)}+{kind}", "gru")["value"] for kind in ("filter", "predicted")
+    ]
+    text += f" In MRR the two changes are {in_mrr[0]:+.3f} and {in_mrr[1]:+.3f}."
     if "2gram" in study.ranks["all"]:
-        text += (
-            " The true parent changes a plain 2-gram by "
-            f"{estimate(study.difference('2gram+filter', '2gram', 'recall@1'), True)}."
-        )
+        control = study.difference("2gram+filter", "2gram", "recall@1")
+        text += f" The true parent changes a plain 2-gram's R@1 by {estimate(control, True)}."
     if verdict_of(oracle) != "better":
         return Finding(f"{study.target}: the thesis's best model shows no clear gain, even with the leak.", text)
     share = min(max(1 - honest["value"] / oracle["value"], 0), 1)
-    return Finding(f"{study.target}: {share:.0%} of the gain of the thesis's best model is the leak.", text)
+    return Finding(f"{study.target}: {share:.0%} of the R@1 gain of the thesis's best model is the leak.", text)
 
 # %% ../../nbs/reporting/09_thesis_findings.ipynb #b09305fa
 def thesis_findings(study: Study) -> Iterator[Finding]:

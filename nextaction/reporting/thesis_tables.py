@@ -96,6 +96,7 @@ def list_figures(study: Study) -> Iterator[Block]:
             )
             share = (kinship > 0).sum() / max((kinship >= 0).sum(), 1)
             panel.set(title=f"{variant}: {share:.0%} of all top 10s are family", xlabel="rank", ylabel="session")
+            panel.tick_params(axis="y", rotation=0)
             panel.grid(False)
         drawing.legend(
             handles=[Patch(color=c, label=name) for name, c in colours.items()],
