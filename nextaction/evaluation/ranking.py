@@ -74,7 +74,7 @@ ANY = np.ones((1, 0), np.bool_)
 
 # %% ../../nbs/evaluation/01_ranking.ipynb #f22ab0a3
 @numba.njit(inline="always")
-def _sink(values: np.ndarray, codes: np.ndarray, size: int, at: int, value: float, code: int) -> None:
+def _sink(values: np.ndarray, codes: np.ndarray, size: int, at: Any, value: float, code: Any) -> None:
     while 2 * at + 1 < size:
         child = 2 * at + 1
         if child + 1 < size:

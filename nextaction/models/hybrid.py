@@ -84,9 +84,9 @@ class Hybrid(Gru4Rec):
         (cases, _), rankers, done = newer.cases(POSITION_CAP), {}, 0
         parts: list[np.ndarray] = []
         for described in starmap(self._describe, steps):
-            parts = parts or [np.empty((len(cases), *part.shape[1:]), part.dtype) for part in described]
-            for whole, part in zip(parts, described):
-                whole[done : done + len(part)] = part
+            parts = parts or [np.empty((len(cases), *rows.shape[1:]), rows.dtype) for rows in described]
+            for whole, rows in zip(parts, described):
+                whole[done : done + len(rows)] = rows
             done += len(described[0])
         for n, head in enumerate(self._ranked):
             with_events = head == "item" and "event" in self.targets

@@ -106,7 +106,7 @@ RATE, DECAY, CASES_AN_UPDATE, MOST_UPDATES = 0.005, 0.05, 64, 5000
 
 
 @jax.jit
-def _to_half(features: np.ndarray) -> jax.Array:
+def _to_half(features: jax.Array) -> jax.Array:
     return features.clip(-6e4, 6e4).astype(jnp.float16)
 
 

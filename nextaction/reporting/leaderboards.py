@@ -67,6 +67,9 @@ def leaderboard(found: Comparison, results: pd.DataFrame, target: str) -> Iterat
         caption += " Probabilities hold given that the session goes on, and are cut off at one in a million." * (
             target != "item"
         )
+        caption += " The current category stays in each list, and usually takes rank 1." * (
+            test_set == "category changes"
+        )
         caption += " ap is average precision." * (target == "event")
         tables.append(
             Table(f"{target}-{test_set.replace(' ', '-')}", f"Next {target}: {TITLES[test_set]}", table, caption)

@@ -17,13 +17,10 @@ from .blocks import Finding, estimate
 # %% ../../nbs/reporting/10_verdicts.ipynb #5b620953
 def verdict(found: Comparison, target: str, test_set: str = "all") -> Finding:
     among = found.among(test_set)
-    subject = {
-        "all": "For all next items" if target == "item" else f"For the next {target}",
-        "new": "For items new to the session",
-    }
-    subject_text = subject.get(test_set, "Where the category changes")
+    items = "For items new to the session" if test_set == "new" else "For all next items"
+    subject = items if target == "item" else f"For the next {target}"
     if among is not None and not among.any():
-        return Finding(f"{subject_text}, there is no verdict.", "The test period has no such case.")
+        return Finding(f"{subject}, there is no verdict.", "The test period has no such case.")
     best, *others = found.ranking(target, test_set)
     gains = {other: found.gain(target, best, other, test_set) for other in others}
     level = [other for other in others if verdict_of(gains[other]) != "better"]
@@ -41,15 +38,15 @@ def verdict(found: Comparison, target: str, test_set: str = "all") -> Finding:
     rivals = [name for name in (best, *others) if name != baseline]
     if rivals and baseline in (best, *others):
         if not any(verdict_of(found.gain(target, name, baseline, test_set)) == "better" for name in rivals):
-            return Finding(f"{subject_text}, no model beats {rule}.", text)
+            return Finding(f"{subject}, no model beats {rule}.", text)
         if baseline in others[1:]:
             text += f" It is ahead of {rule} by {estimate(gains[baseline], True)}."
     if among is not None:
-        text += f" These are {among.mean():.0%} of the cases"
-        text += ", scored with the session's own items left out of every list." if test_set == "new" else "."
+        text += (
+            f" These are {among.mean():.0%} of the cases, scored with the session's own items left out of every list."
+        )
     return Finding(
-        f"{subject_text}, "
-        + (f"{best} leads, but cannot be told from {' or '.join(level)}." if level else f"use {best}."),
+        f"{subject}, " + (f"{best} leads, but cannot be told from {' or '.join(level)}." if level else f"use {best}."),
         text,
     )
 
@@ -83,5 +80,7 @@ def caveats(found: Comparison) -> Iterator[Finding]:
 
 def verdicts(found: Comparison) -> Iterator[Finding]:
     for target in found.targets:
-        yield from (verdict(found, target, test_set) for test_set in TEST_SETS.get(target, ["all"]))
+        yield from (
+            verdict(found, target, test_set) for test_set in (TEST_SETS[target] if target == "item" else ["all"])
+        )
     yield from caveats(found)
