@@ -12,7 +12,7 @@ import socket
 import subprocess
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from time import perf_counter, sleep
@@ -90,5 +90,6 @@ def running_server(
             sleep(0.2)
             yield port, server
         finally:
-            server.terminate()
+            with suppress(psutil.NoSuchProcess):
+                server.terminate()
             server.wait(30)
