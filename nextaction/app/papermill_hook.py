@@ -72,7 +72,7 @@ def complete_command(argv: list[str]) -> None:
     if "-" not in paths and "--log-output" not in argv:
         argv[1:1] = quiet  # in front, so that the user's own options win
 
-
+# %% ../../nbs/app/02_papermill_hook.ipynb #7a10ffd1
 class Engine:
     """papermill's own engine, with a quiet kernel that is reached through private files instead of TCP ports."""
 

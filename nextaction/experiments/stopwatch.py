@@ -33,7 +33,7 @@ def script(name: str) -> str:
     """A command of this environment, whatever the PATH says."""
     return sys.executable if name == "python" else str(Path(sysconfig.get_path("scripts"), name))
 
-
+# %% ../../nbs/experiments/08_stopwatch.ipynb #ccd2c55f
 def timed_command(*command: object) -> tuple[float, float, str]:
     """Seconds, peak resident memory in GB, and the output."""
     with TemporaryFile("w+") as output:

@@ -9,7 +9,7 @@ __all__ = ['FEWEST_CASES', 'calibrate', 'best_knob']
 import numpy as np
 from scipy.optimize import minimize_scalar
 
-from ..data.sequences import Sessions, ranges
+from ..data.sequences import Sessions
 from ..evaluation.contract import in_batches
 from ..evaluation.ranking import log_totals
 from .covisits import first_visits
@@ -18,7 +18,7 @@ from .network import LONGEST_PREFIX, Network
 # %% ../../nbs/models/16_calibration.ipynb #7c6dea5c
 def _returns(prefixes: Sessions, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The row, code and equal share of each distinct known item among the newest events."""
-    events, rows = ranges(np.maximum(prefixes.starts, prefixes.ends - LONGEST_PREFIX), prefixes.ends)
+    events, rows = prefixes.newest(LONGEST_PREFIX).events()
     codes = prefixes.codes["item"][events]
     keep = first_visits(codes, rows) & (codes < width)
     return rows[keep], codes[keep], 1 / np.bincount(rows[keep])[rows[keep]]

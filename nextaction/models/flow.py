@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from ..data.sequences import Sessions, ranges
+from ..data.sequences import Sessions
 from ..evaluation.contract import Arrays, Model
 from ..evaluation.ranking import ANY, Scores, scores_of
 from .covisits import count_pairs
@@ -41,7 +41,7 @@ class Flow(Model):
     def score(self, prefixes: Sessions, target: str, allowed: np.ndarray = ANY) -> Scores:
         edges, shares = self.state[target], self.vocabulary.shares[target]
         graph = sparse.csr_array((edges["values"], edges["partners"], edges["offsets"]), shape=(len(shares),) * 2)
-        events, rows = ranges(np.maximum(prefixes.starts, prefixes.ends - self.history), prefixes.ends)
+        events, rows = prefixes.newest(self.history).events()
         codes, weights = prefixes.codes[target][events], float(self.decay) ** (prefixes.ends[rows] - 1 - events)
         weights /= np.bincount(rows, weights)[rows]
         known = (codes >= 0) & (codes < len(shares))

@@ -20,7 +20,7 @@ from ..evaluation.ranking import ANY, Scores, probabilities, scores_of
 from .calibration import best_knob, calibrate
 from .network import Design, Layout, Network
 from .registry import register
-from .stopping import affordable_epochs, train_until_best, validation_cases
+from .stopping import train_until_best, validation_cases
 from .trainer import Recipe, Trainer
 
 # %% ../../nbs/models/17_gru4rec.ipynb #5eb66047
@@ -91,8 +91,7 @@ class Gru4Rec(Model):
             forget_items=0.05 if "category" in self.layout.design.identity else 0.0,
         )
         trainer = Trainer(self.layout, recipe, self.seed)
-        epochs = affordable_epochs(self.epochs * (1 + is_small), older, 2e7, least=2)
-        return trainer, train_until_best(trainer, older, newer, epochs, patience=2)
+        return trainer, train_until_best(trainer, older, newer, self.epochs * (1 + is_small), patience=2)
 
     def learn_newer(self, trainer: Trainer, train: Sessions, newer: Sessions) -> Arrays:
         for span in (2, 1, 0.5, 0.25) if len(newer) else ():

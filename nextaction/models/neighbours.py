@@ -24,9 +24,8 @@ LONGEST_NEIGHBOUR = 100  # a longer session is kept by its newest events
 def index_sessions(train: Sessions, target: str, size: int, sample: int, age_scale: float) -> Arrays:
     """The training sessions, newest first, and for each code the newest sessions that hold it."""
     train = train[train.lengths > 1][::-1]
-    events, owners = train.events()
-    is_new = events >= train.ends[owners] - LONGEST_NEIGHBOUR
-    codes, owners = train.codes[target][events[is_new]], owners[is_new]
+    events, owners = train.newest(LONGEST_NEIGHBOUR).events()
+    codes = train.codes[target][events]
     is_first = first_visits(codes, owners)
     starts, places = postings(codes[is_first], size)
     holders = np.diff(starts)

@@ -42,7 +42,7 @@ def accuracy_figure(name: str, rows: pd.DataFrame, peer: float | None) -> Figure
         f"accuracy-time-{name}", f"{name}: accuracy against time", drawing, "Models under 60% of the best are left out."
     )
 
-
+# %% ../../nbs/reporting/15_benchmarks.ipynb #d463774a
 def accuracy_blocks(name: str, rows: pd.DataFrame, peer: float | None, peer_epochs: int) -> Iterator[Block]:
     table = rows.assign(text=[estimate(row, digits=4) for row in rows.to_dict("records")]).pivot(
         index="model", columns="metric", values="text"
@@ -77,7 +77,7 @@ def accuracy_blocks(name: str, rows: pd.DataFrame, peer: float | None, peer_epoc
         yield Table(f"published-{name}", f"{name}: results from elsewhere", field, "None of these was measured here.")
     yield accuracy_figure(name, rows, peer)
 
-
+# %% ../../nbs/reporting/15_benchmarks.ipynb #6947ac89
 def ablation_table(name: str, rows: pd.DataFrame) -> Iterator[Block]:
     records = rows.to_dict("records")
     rows = rows.assign(
