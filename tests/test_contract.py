@@ -96,6 +96,15 @@ def test_filters_apply_before_the_cut(name):
     assert set(model.predict([session], 1000, "item", exclude=everything[:50])["value"]) == set(everything[50:])
 
 
+def test_leaving_out_seen_items_keeps_hybrids_other_scores():
+    model = fitted("hybrid")
+    for session in long_sessions():
+        seen = {action["item"] for action in session}
+        plain = model.predict([session], 20, "item").query("value not in @seen").head(3)
+        filtered = model.predict([session], 3, "item", exclude_seen=True)
+        assert np.allclose(filtered["score"], plain["score"], rtol=0.05), seen
+
+
 @every_model
 def test_one_unknown_item_is_never_a_hit_for_another(name):
     test = pd.DataFrame({"session_id": "s", "item_id": [f"new-{n}" for n in range(8)]})

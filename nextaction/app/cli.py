@@ -6,7 +6,9 @@
 __all__ = ['app', 'Logs', 'ModelFolder', 'Targets', 'Engine', 'Available', 'reading_options', 'cleaning_options', 'taking',
            'inspect', 'prepare', 'report', 'fit', 'predict', 'serve', 'main']
 
-# %% ../../nbs/app/05_cli.ipynb #fea10b4f
+# %% ../../nbs/app/05_cli.ipynb #53632cd9
+import atexit
+import gc
 import json
 import signal
 import sys
@@ -257,6 +259,8 @@ def serve(
 # %% ../../nbs/app/05_cli.ipynb #c9a16ef0
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     try:
         app()
     except (InputError, OSError) as error:

@@ -17,7 +17,6 @@ from tempfile import mkdtemp
 from types import SimpleNamespace
 from typing import Any
 
-import nbformat
 from IPython import get_ipython
 from IPython.core.inputtransformer2 import TransformerManager
 
@@ -101,6 +100,8 @@ def run_plugin(path: Path) -> None:
     if not path.is_file():
         raise InputError(f"{path} does not exist: give the notebook or Python file that registers your model.")
     if path.suffix == ".ipynb":
+        import nbformat  # takes over a second, which a report without a plugin should not pay
+
         cells = [cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
         source = "\n".join(map(TransformerManager().transform_cell, cells))
     else:
