@@ -146,3 +146,11 @@ def test_a_new_model_and_new_stock_are_picked_up_and_a_damaged_model_is_not(tmp_
             lambda _, name: name == "markov" and "Keeping the model" in folder.with_name("model.log").read_text()
         )
     assert_one_sentence(run("serve", folder), "damaged")
+
+
+def test_a_stopped_server_leaves_no_scratch_files(tmp_path):
+    fitted("popular").save(folder := tmp_path / "model")
+    (scratch := tmp_path / "scratch").mkdir()
+    with running_server(folder, 1, env=os.environ | {"TMPDIR": str(scratch)}):
+        assert any(scratch.iterdir())
+    assert not any(scratch.iterdir())
