@@ -15,7 +15,7 @@ test: lint
 	pytest -n 2 --dist loadfile
 
 lab: install
-	jupyter lab nbs/index.ipynb
+	jupyter lab --ServerApp.root_dir=. nbs/index.ipynb
 
 install: .venv/.installed
 

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['progress']
 
-# %% ../../nbs/data/18_progress.ipynb #1784edd0
+# %% ../../nbs/data/18_progress.ipynb #78da614a
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,4 +14,8 @@ from tqdm import tqdm
 
 # %% ../../nbs/data/18_progress.ipynb #5b6cdee5
 def progress(steps: Iterable[Any] | None, label: str, **options: Any) -> tqdm:
-    return tqdm(steps, desc=label, **{"delay": 2, "mininterval": 1, "leave": False, "ncols": 90} | options)
+    is_terminal = sys.stderr.isatty()
+    bar = tqdm(steps, desc=label, **{"delay": 2, "mininterval": 1, "leave": not is_terminal, "ncols": 90} | options)
+    if not is_terminal and not bar.disable and bar.pos:
+        bar.close()  # a closed bar still yields its steps
+    return bar

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['padded_prefixes', 'plain_model', 'plain_epochs', 'our_epochs', 'race_keras']
 
-# %% ../../nbs/experiments/10_keras_benchmark.ipynb #700b31b8
+# %% ../../nbs/experiments/10_keras_benchmark.ipynb #9b068b7e
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,6 +29,7 @@ def padded_prefixes(cases: Sessions, longest: int = 18) -> np.ndarray:
 
 
 def plain_model(items: int) -> keras.Model:
+    warnings.filterwarnings("ignore", ".*does not support masking")  # Keras says so, wrongly, of its own GRU cell
     layers = [keras.layers.Embedding(items + 1, 128, mask_zero=True), keras.layers.GRU(128), keras.layers.Dropout(0.4)]
     model = keras.Sequential([*layers, keras.layers.Dense(items)])
     model.compile(keras.optimizers.Adam(0.001), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
