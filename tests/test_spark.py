@@ -53,7 +53,8 @@ def test_prepare_gives_duckdbs_rows(log, tmp_path):
     expected = pd.read_parquet(tmp_path / "duckdb.parquet")
     assert len(expected) > 300
     pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "spark.parquet"), expected)
-    commands = [" ".join(child.cmdline()) for child in psutil.Process().children(recursive=True)]
+    children = psutil.Process().children(recursive=True)
+    commands = [" ".join(child.as_dict(["cmdline"], ad_value=[])["cmdline"]) for child in children]  # some are zombies
     assert sum("CoarseGrainedExecutorBackend" in command for command in commands) == 2
 
 
