@@ -2040,6 +2040,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                  'nextaction/models/neural/updates.py'),
                                                   'nextaction.models.neural.updates._update': ( 'models/neural/updates.html#_update',
                                                                                                 'nextaction/models/neural/updates.py'),
+                                                  'nextaction.models.neural.updates.in_turn': ( 'models/neural/updates.html#in_turn',
+                                                                                                'nextaction/models/neural/updates.py'),
                                                   'nextaction.models.neural.updates.run_updates': ( 'models/neural/updates.html#run_updates',
                                                                                                     'nextaction/models/neural/updates.py')},
             'nextaction.models.neural.visitor': { 'nextaction.models.neural.visitor.Visitor': ( 'models/neural/visitor.html#visitor',

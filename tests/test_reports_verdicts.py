@@ -79,7 +79,7 @@ def test_the_commands_deploy_what_was_measured(compared, tmp_path):
 def test_a_higher_log_loss_is_a_positive_difference_and_worse(compared):
     found, text, _ = compared(walks(300, event=["view", "view", "cart"] * 300), models="popular,markov", target="event")
     worse = contest_table(found.on("event"), results_of(found)).frame.iloc[1]
-    assert (worse["Model"], worse["log_loss less the best's"][0], worse["Against the best"]) == (
+    assert (worse["Model"], worse["Gap in log_loss"][0], worse["Against the best"]) == (
         "popular",
         "+",
         "worse",

@@ -24,7 +24,9 @@ def seconds(call, *arguments, **options):
     call(*arguments, **options)
     return time.perf_counter() - started
 
-for name, options in [("p90_ms", {}), ("p90_exclude_seen_ms", unseen)]:
+asked = {"p90_ms": {}, "p90_exclude_seen_ms": unseen}
+asked |= {"p90_item_ms": {"target": "item"}} if len(model.model.targets) > 1 else {}
+for name, options in asked.items():
     times = [seconds(model.predict_one, session, **options) for session in sessions[:2200]]
     found[name] = 1e3 * np.percentile(times[len(times) // 11 :], 90)
 model.predict(sessions[:300])

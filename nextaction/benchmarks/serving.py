@@ -83,6 +83,7 @@ MEASURES = {
     "fit_gb": "Fit, GB",
     "p90_ms": "One prediction, p90, ms",
     "p90_exclude_seen_ms": "The same with exclude_seen",
+    "p90_item_ms": "The same for the item alone",
     "sessions_a_second": "Batch, sessions a second",
     "first_answer_s": "First answer, s",
     "first_answer_mb": "Memory by then, MB",
@@ -108,6 +109,7 @@ def serving_blocks(rows: pd.DataFrame) -> Iterator[Block]:
             f"Its batch takes {1 / gain['sessions_a_second']:.1f} times, its first answer {gain['first_answer_s']:.1f} "
             f"and its fit {gain['fit_s']:.2f}. It needs {gain['first_answer_mb']:.1f} times the memory.",
         )
-    table = found.reindex(columns=list(MEASURES)).rename(columns=MEASURES).T
+    table = found.filter(list(MEASURES)).rename(columns=MEASURES).T
+    table = table.map(lambda value: f"{value:,.{2 if 0 < value < 20 else 0}f}", na_action="ignore")
     table.columns = [f"{shop}, {release}" for release, shop in table.columns]
     yield Table("serving", "hybrid in three shops", table.reset_index(names="Measure"), "One run each.")

@@ -7,7 +7,7 @@ __all__ = ['MOST_EVENT_TYPES', 'MOST_CATEGORIES', 'encode_training', 'read_train
 
 # %% ../../nbs/predict/09_fitting.ipynb #8fcda4db
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -17,6 +17,7 @@ import pyarrow as pa
 
 from ..core.encoding import encode, learn_vocabulary, without_excess
 from ..core.errors import InputError, as_names, check_choice
+from ..core.progress import progress
 from ..core.registry import create
 from ..core.sequences import Sessions
 from ..core.vocabulary import Vocabulary
@@ -99,6 +100,9 @@ def fit_encoded(
     with ThreadPoolExecutor(1) as thread:
         learning = thread.submit(learn) if learn else None
         model = (model if own else create("popular")).fit(train, vocabulary, own)
+        with progress(None, "Learning the outcomes", bar_format="{desc}: {elapsed}") as bar:
+            while learning and not wait([learning], timeout=1).done:
+                bar.update()
     outcomes = learning.result() if learning else Outcomes(vocabulary, {}, {})
     sizes = {"events": int(train.lengths.sum()), "sessions": len(train), "items": vocabulary.size("item")}
     return Predictor(name, model, cleaning, sizes, outcomes, Training.of(train))

@@ -50,7 +50,7 @@ def contest_table(contest: Contest, results: pd.DataFrame) -> Table:
     caption += [text for start, text in MEANINGS.items() if rows["metric"].str.startswith(start).any()]
     if others:
         differences = [estimate(contest.difference(name, best), True) for name in others]
-        table[f"{contest.metric} less the best's"] = ["", *differences]
+        table[f"Gap in {contest.metric}"] = ["", *differences]
         table["Against the best"] = ["", *(contest.verdict(name, best) for name in others)]
     caption += ["Scores that are not probabilities are first scaled to sum to 1."] * (contest.target != "item")
     caption += ["recent is what they saw last, and then the best sellers."] * ("recent" in names)

@@ -98,8 +98,9 @@ def _board(trial: Trial) -> Table:
     table = pd.DataFrame(trial.metrics).T.map(lambda metric: estimate(interval_of(metric)))
     for metric in list(table) if trial.sessions >= FEWEST_SESSIONS else ():
         gains = pd.Series({name: estimate(gain, True) for name, gain in trial.gains(metric).items()})
-        table[f"{metric} of {trial.target} less this"] = gains
+        table[f"Lead in {metric}"] = gains
     caption = f"{len(trial.asked.cases):,} cases before a session's first purchase. "
+    caption += "A lead is the first row's figure less this row's. " * (trial.sessions >= FEWEST_SESSIONS)
     if trial.chances is None:
         caption += "recall@K is the share of the purchases among the first K, and mrr@K is 1/rank of the first of them."
     else:

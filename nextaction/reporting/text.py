@@ -13,6 +13,8 @@ from typing import Any
 
 import pandas as pd
 
+from ..core.schema import FIGURE, FORMULA
+
 # %% ../../nbs/reporting/02_text.ipynb #747785b7
 def estimate(row: Any, signed: bool = False, digits: int = 3) -> str:
     """A value with its interval."""
@@ -51,8 +53,8 @@ def for_html(text: str) -> str:
 
 def for_spreadsheet(value: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
-    is_number = isinstance(value, str) and re.fullmatch(r"[-+]?[\d.,]+%?( \([-+\d.,% to]+\))?", value)
-    return f"'{value}" if isinstance(value, str) and not is_number and re.match(r"[\t\r]|\s*[=+\-@]", value) else value
+    is_formula = isinstance(value, str) and re.match(FORMULA, value) and not re.fullmatch(FIGURE, value)
+    return f"'{value}" if is_formula else value
 
 
 def for_markdown(text: str) -> str:

@@ -102,7 +102,7 @@ def network_settings(preset: str, target: str, vocabulary: Vocabulary) -> dict[s
     settings = PRINTED_SETTINGS["item" if target == "item" else "category"]
     weights = settings["units"] * (2 * vocabulary.size(target) + 10 * settings["units"])  # the mLSTM is the largest
     needed, free = weights * 4 * 8 / 1e9, psutil.virtual_memory().available / 1e9  # Adam, gradients and copies
-    need = f"The thesis preset for {target} has up to {weights:,} weights and needs about {needed:.1f} GB"
+    need = f"The thesis preset for {target} has up to {weights:,} weights and needs about {max(needed, 0.1):.1f} GB"
     if needed > free:
         raise InputError(f"{need}, but {free:.1f} GB is free: use the preset small, or a larger machine.")
     print(f"{need}.")

@@ -64,8 +64,7 @@ def sources_of(model: HybridSettings, layout: Layout, target: str, state: State)
     for name in as_names(model.sources) or [""]:
         check_choice("source", name, SOURCES)
     sources = {
-        name: SOURCES[name](target, layout, model.seed, state.get(f"{target}/{name}", {}))
-        for name in as_names(model.sources)
+        name: SOURCES[name](target, layout, state.get(f"{target}/{name}", {})) for name in as_names(model.sources)
     }
     return {name: source for name, source in sources.items() if source.applies()}
 
@@ -109,12 +108,12 @@ class HybridParts(HybridSettings):
 
     def extended(self, vocabulary: Vocabulary) -> Self:
         copy = super().extended(vocabulary)
-        used = {(head, name) for head, stage in self.stages.items() for name in stage.shortlister.sources}
+        used = {name for stage in self.stages.values() for name in stage.shortlister.sources}
         # Titles that only the new catalogue has must not wake a source that the ranker never met.
-        copy.sources = ",".join(name for name in as_names(self.sources) if any(name == own for _, own in used))
-        for head, name in used:
-            source = SOURCES[name](head, copy.network.layout, self.seed, self.state.get(f"{head}/{name}", {}))
-            copy.state[f"{head}/{name}"] = source.extend(copy.network)
+        copy.sources = ",".join(name for name in as_names(self.sources) if name in used)
+        for head in self.stages:
+            for name, source in sources_of(copy, copy.network.layout, head, self.state).items():
+                copy.state[f"{head}/{name}"] = source.extend(copy.network)
         return copy
 
 # %% ../../../nbs/models/hybrid/08_model.ipynb #e8b0e1dc

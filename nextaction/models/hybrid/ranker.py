@@ -81,8 +81,8 @@ def ranker_logits(layers: tuple, scaling: tuple, special: Special, features: Any
 
 # %% ../../../nbs/models/hybrid/05_ranker.ipynb #7d53f126
 @kernel
-def _rank(layers: tuple, scaling: tuple, special: Special, shortlist: Shortlist) -> tuple[np.ndarray, np.ndarray]:
-    (rows, length), kinds = shortlist.candidates.shape, len(layers[-1]) - 1
+def _rank(layers: tuple, scaling: tuple, special: Special, shortlist: Shortlist, with_events: bool) -> tuple:
+    (rows, length), kinds = shortlist.candidates.shape, len(layers[-1]) - 1 if with_events else 0
     chances, given = np.empty((rows, length + 1), np.float32), np.empty((rows, length + 1, kinds), np.float32)
     features = np.empty((length, shortlist.features.shape[1]), np.float32)
     for row in range(rows):
@@ -114,8 +114,8 @@ class Ranker:
         self.places = None if wanted == given else list(map(_places, wanted, given))
         self.fixed = tuple(layers_of(arrays)), tuple(arrays[name] for name in SCALING), special_columns(*wanted)
 
-    def __call__(self, shortlist: Shortlist) -> tuple[np.ndarray, np.ndarray]:
-        """The probability of each candidate and of none, and the probabilities of the event types given each."""
+    def __call__(self, shortlist: Shortlist, with_events: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """The probability of each candidate and of none, and if they are wanted those of the event types given each."""
         if self.places:
             shortlist = Shortlist(shortlist[0], *(part.take(at, 1) for part, at in zip(shortlist[1:], self.places)))
-        return _rank(*self.fixed, shortlist)
+        return _rank(*self.fixed, shortlist, with_events)

@@ -20,7 +20,7 @@ from ...core.progress import progress
 from .ranker import SCALING, Special, new_layers, ranker_logits
 from .shortlist import Shortlist
 from ..neural.network import numbered
-from ..neural.updates import ADAM
+from ..neural.updates import ADAM, in_turn
 
 # %% ../../../nbs/models/hybrid/06_ranker_training.ipynb #9c9cf0a9
 class Cases(NamedTuple):
@@ -82,10 +82,7 @@ def _update(held: tuple, scaling: Arrays, special: Special, batch: tuple, update
 
 @partial(jax.jit, static_argnums=2, donate_argnums=0)
 def _updates(held: tuple, scaling: Arrays, special: Special, batches: tuple, count: int, updates: int) -> tuple:
-    def update(at: jax.Array, held: tuple) -> tuple:
-        return _update(held, scaling, special, jax.tree.map(lambda part: part[at], batches), updates)
-
-    return jax.lax.fori_loop(0, count, update, held)
+    return in_turn(lambda held, batch: _update(held, scaling, special, batch, updates), held, batches, count)
 
 
 _loss_alone = jax.jit(_loss, static_argnums=2)

@@ -11,12 +11,12 @@ from functools import cache
 
 import numpy as np
 
-from ...core.sequences import Sessions
 from .shortlist import Shortlist, column_names
 from .source import Question, Reason
 from .sources.network import LIKE_SESSIONS
 from .sources.session import seen_when
 from .stages import Stage
+from ..neural.network import LONGEST_PREFIX
 
 # %% ../../../nbs/models/hybrid/12_reasons.ipynb #61ff0238
 @cache
@@ -46,15 +46,12 @@ def worths(stage: Stage, question: Question, shortlist: Shortlist) -> Iterator[t
                 yield reason, lifts() - lifts(*_starting_with(own + reason.columns, names).values())
 
 
-def _named(prefixes: Sessions, candidates: np.ndarray, evidence: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Whether there is evidence for each candidate, and the item that gives most of it, or -1."""
+def _named(newest: np.ndarray, evidence: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Whether there is evidence for each candidate, and which of the session's `newest` items gives most, or -1."""
     if evidence.ndim == 2:
-        return evidence > 0, np.full(candidates.shape, -1)
-    places = prefixes.ends[:, None] - 1 - np.arange(evidence.shape[1])
-    newest, is_there = np.full(places.shape, -1), places >= prefixes.starts[:, None]
-    newest[is_there] = prefixes.codes["item"][places[is_there]]
-    evidence = evidence * (newest[:, :, None] >= 0)
-    return evidence.max(axis=1) > 0, np.take_along_axis(newest, evidence.argmax(axis=1), axis=1)
+        return evidence > 0, np.full(evidence.shape, -1)
+    evidence = evidence * (newest[:, : evidence.shape[1], None] >= 0)
+    return evidence.max(axis=1) > 0, newest[np.arange(len(newest))[:, None], evidence.argmax(axis=1)]
 
 # %% ../../../nbs/models/hybrid/12_reasons.ipynb #44608cd4
 NO_REASON = "fills the list"
@@ -64,9 +61,11 @@ def reasons_for(stage: Stage, question: Question, items: np.ndarray) -> tuple[np
     """For a matrix of `items`, their phrases and the items that those name."""
     candidates, proposals = stage.shortlister.propose(question)
     phrases, others = np.full(candidates.shape, NO_REASON, object), np.full(candidates.shape, -1, np.int32)
-    most = np.zeros(candidates.shape)
+    most, newest = np.zeros(candidates.shape), np.full((len(candidates), LONGEST_PREFIX), -1)
+    rows, codes, steps_back = question.prefixes.recent("item", LONGEST_PREFIX)
+    newest[rows, steps_back] = codes
     for reason, worth in worths(stage, question, stage.shortlister.describe(question, candidates, proposals)):
-        is_true, named = _named(question.prefixes, candidates, reason.evidence)
+        is_true, named = _named(newest, reason.evidence)
         wins = is_true & (worth > most)
         phrases[wins], others[wins], most[wins] = reason.phrase, named[wins], worth[wins]
     is_own = (others == candidates) & (others >= 0)
@@ -76,7 +75,7 @@ def reasons_for(stage: Stage, question: Question, items: np.ndarray) -> tuple[np
     places, is_listed = is_same.argmax(axis=2), is_same.any(axis=2) & (items >= 0)
     shares = question.network.layout.vocabulary.shares["item"]
     rest = np.where((items < len(shares)) & (shares.take(items, mode="clip") > 0), "popular", NO_REASON).astype(object)
-    if "network" in proposals:
+    if "network" in proposals and not is_listed.all():
         offsets, codes, _ = proposals["network"]
         rows = np.arange(len(items)) << 32
         rest[np.isin(rows[:, None] + items, rows.repeat(np.diff(offsets)) + codes)] = LIKE_SESSIONS

@@ -116,7 +116,6 @@ class Source:
 
     target: str
     layout: Layout  # has the vocabulary, and the signals in use as `inputs`
-    seed: int = 0
     learnt: Arrays = field(default_factory=dict, repr=False)
     counts: ClassVar[tuple[str, ...]] = ()  # the names of the values that it proposes
     share: ClassVar[float] = 0.25  # of the shortlist that it may fill

@@ -37,12 +37,8 @@ def _share_out(candidates: np.ndarray, chances: np.ndarray, pool: Lists, prior: 
         first, weight, peak = count, 0.0, np.float32(-np.inf)
         for at in range(pool.offsets[row], pool.offsets[row + 1]):
             if place_in(index, pool.codes[at]) < 0:
-                codes[count], values[count], peak, count = (
-                    pool.codes[at],
-                    pool.values[at, 0],
-                    max(peak, pool.values[at, 0]),
-                    count + 1,
-                )
+                codes[count], values[count] = pool.codes[at], pool.values[at, 0]
+                peak, count = max(peak, values[count]), count + 1
         for at in range(first, count):
             values[at] = np.exp(values[at] - peak)
             weight += values[at]
@@ -77,14 +73,17 @@ class Stage:
     trust: float = 1.0  # a factor for the chances of unclicked products
     _ranker: Ranker | None = field(default=None, repr=False)
 
-    def rank(self, question: Question, shortlist: Shortlist) -> tuple[np.ndarray, np.ndarray]:
+    def rank(
+        self, question: Question, shortlist: Shortlist, with_events: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
         self._ranker = self._ranker or Ranker(self.arrays, self.names, column_names(self.target, question))
-        return self._ranker(shortlist)
+        return self._ranker(shortlist, with_events)
 
     def score(self, question: Question, with_events: bool) -> dict[str, Scores]:
         """Scores for the target, and if they are wanted for the event type, summed over the items."""
         (candidates, proposals), rows = self.shortlister.propose(question), len(question.prefixes)
-        chances, events_given = self.rank(question, self.shortlister.describe(question, candidates, proposals))
+        shortlist = self.shortlister.describe(question, candidates, proposals)
+        chances, events_given = self.rank(question, shortlist, with_events)
         shares = question.network.layout.vocabulary.shares
         if self.trust < 1:
             chances[:, :-1][_is_untried(candidates, proposals, shares[self.target])] *= self.trust
@@ -101,7 +100,6 @@ class Stage:
         length, (_, proposals) = self.shortlister.room, self.shortlister.propose(question)
         padded = np.pad(items, [(0, 0), (0, -items.shape[1] % length)], constant_values=-1)
         blocks = (block.copy() for block in np.split(padded, padded.shape[1] // length, axis=1))
-        chances = [
-            self.rank(question, self.shortlister.describe(question, block, proposals))[1][:, :-1] for block in blocks
-        ]
+        shortlists = (self.shortlister.describe(question, block, proposals) for block in blocks)
+        chances = [self.rank(question, shortlist, with_events=True)[1][:, :-1] for shortlist in shortlists]
         return np.concatenate(chances, axis=1)[:, : items.shape[1]]

@@ -152,15 +152,16 @@ def _learn_rankers(
     record, readable = Record(), _with_their_pasts(train, len(newer))
     cases, owners = ranker_cases(readable, len(readable) - len(newer), model)
     owners += len(train) - len(readable)
-    parts = joined(len(cases), _walk_forward(model, trainer, train, len(newer), (or_history(cases), owners), record))
+    batches = _walk_forward(model, trainer, train, len(newer), (or_history(cases), owners), record)
+    parts = iter(joined(len(cases), batches))
     rankers, shown = {}, cases.answers("item")
     # An item that was made unknown is an unknown answer only where the session has met it.
     truth = {name: codes[cases.ends] for name, codes in readable.codes.items()}
     truth["item"] = np.where(cases.holds("item", shown), shown, truth["item"])
-    for n, (head, columns) in enumerate(record.names.items()):
+    for head, columns in record.names.items():
         kinds = model.vocabulary.size("event") if head == "item" and "event" in model.targets else 0
         answers = truth[head], truth["event" if kinds else head]
-        described = Cases(*parts[4 * n : 4 * n + 4])
+        described = Cases(*(next(parts) for _ in Cases._fields))
         rankers[f"{head}/ranker"] = train_ranker(described, special_columns(*columns), *answers, kinds, model.seed)
     if "item" in record.names:
         rankers["item/ranker"]["unclicked"] = np.array(np.mean(record.unclicked))
@@ -171,7 +172,7 @@ def learn_hybrid(model: HybridSettings, train: Sessions) -> tuple[State, list[st
     """The state of a fitted `hybrid`, and the names of its rankers' columns."""
     layout, (older, newer) = layout_of(model), hold_out_newest(train, least=15_000, most=150_000)
     sources_of(model, layout, "item", {})  # a misspelt source should not wait for the network
-    trainer, curve = learn_older(model, layout, older, newer)
+    trainer, curve = learn_older(model, layout, older, newer, has_ranker=True)
     rankers, features = _learn_rankers(model, trainer, train, newer)
     weights = learn_newer(trainer, train, newer) | {"curve": curve}
     return learn_sources(model, Past(train, Network(layout, weights), model.seed)) | rankers, features

@@ -37,7 +37,7 @@ NAMES, DECAYS = tuple(f"cosine {name}" for name in COSINES[1:]), 0.5 ** np.arang
 
 
 def _neighbours(
-    embeddings: np.ndarray, clicked: np.ndarray, unclicked: np.ndarray, seed: int, asked: np.ndarray | None = None
+    embeddings: np.ndarray, clicked: np.ndarray, unclicked: np.ndarray, seed: int = 0, asked: np.ndarray | None = None
 ) -> Arrays:
     vectors, learnt = projected(embeddings), {"clicked": clicked, "unclicked": unclicked}
     found = np.hstack([nearest(vectors, seed, 10, asked, among) for among in learnt.values()])
@@ -59,12 +59,12 @@ class Embeddings(Source):
 
     def learn(self, past: Past) -> Arrays:
         embeddings = np.asarray(self.layout.vocabulary.products.embeddings)
-        return _neighbours(embeddings, *past.by_clicks, self.seed, past.asked)
+        return _neighbours(embeddings, *past.by_clicks, past.seed, past.asked)
 
     def extend(self, network: Network) -> Arrays:
         unclicked = np.append(self.learnt["unclicked"], np.arange(len(self.learnt["scales"]), self.size))
         embeddings = np.asarray(self.layout.vocabulary.products.embeddings)
-        return _neighbours(embeddings, self.learnt["clicked"], unclicked, self.seed)
+        return _neighbours(embeddings, self.learnt["clicked"], unclicked)
 
     def propose(self, question: Question) -> Lists:
         return spread(self.learnt, question.prefixes, "item", DECAYS)

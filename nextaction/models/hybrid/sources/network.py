@@ -106,7 +106,7 @@ class NetworkSource(Source):
             leaders = np.full(vocabulary.size("category"), -1, np.int32)
             leaders[vocabulary.parents("item", "category")[met]] = met
         wanted = np.append(past.asked, leaders) if past.asked is not None and self.target == "item" else None
-        return {"neighbours": nearest(vectors, self.seed, wanted=wanted), "leaders": leaders}
+        return {"neighbours": nearest(vectors, past.seed, wanted=wanted), "leaders": leaders}
 
     def propose(self, question: Question) -> Lists:
         prefixes, scorer = question.prefixes, question.network.scorers[self.target].arrays

@@ -71,7 +71,7 @@ class Signals(Source):
         vocabulary, signals = self.layout.vocabulary, self.layout.inputs
         if self.target != "item" or "event" not in (*signals, *self.layout.design.heads):
             return {}
-        shown = hide_signals(past.sessions, np.random.default_rng(self.seed), 0.1, vocabulary.no_event)
+        shown = hide_signals(past.sessions, np.random.default_rng(past.seed), 0.1, vocabulary.no_event)
         return {"values": event_odds(shown, past.sessions.codes["event"], vocabulary.shares["event"], signals)}
 
     def applies(self) -> bool:
