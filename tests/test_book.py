@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 
 import pytest
 from conftest import ROOT
@@ -19,14 +20,24 @@ def prose_of(path):
     return "\n".join("".join(cell["source"]) for cell in cells_of(path) if cell["cell_type"] == "markdown")
 
 
-def test_every_link_leads_somewhere():
-    links = [
+def all_links():
+    return [
         (path, link)
         for path in [*NOTEBOOKS, *ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
         for link in re.findall(r"\]\((?!https?:|#)([^)\s#]+)", re.sub(r"\$[^$]*\$", "", prose_of(path)))
     ]
-    assert len(links) > 100
+
+
+def test_every_link_leads_somewhere():
+    assert len(links := all_links()) > 100
     assert [f"{path.relative_to(ROOT)}: {link}" for path, link in links if not (path.parent / link).exists()] == []
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="only git can tell a committed report from a reader's own")
+def test_something_links_to_every_committed_report():
+    listed = subprocess.check_output(["git", "ls-files", "reports/*/report.html"], cwd=ROOT, text=True).splitlines()
+    linked = {(path.parent / link).resolve() for path, link in all_links()}
+    assert listed and [page for page in listed if (ROOT / page).resolve() not in linked] == []
 
 
 @pytest.mark.parametrize(

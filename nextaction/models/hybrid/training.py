@@ -172,7 +172,7 @@ def learn_hybrid(model: HybridSettings, train: Sessions) -> tuple[State, list[st
     """The state of a fitted `hybrid`, and the names of its rankers' columns."""
     layout, (older, newer) = layout_of(model), hold_out_newest(train, least=15_000, most=150_000)
     sources_of(model, layout, "item", {})  # a misspelt source should not wait for the network
-    trainer, curve = learn_older(model, layout, older, newer, has_ranker=True)
+    trainer, curve = learn_older(model, layout, older, newer)
     rankers, features = _learn_rankers(model, trainer, train, newer)
     weights = learn_newer(trainer, train, newer) | {"curve": curve}
     return learn_sources(model, Past(train, Network(layout, weights), model.seed)) | rankers, features

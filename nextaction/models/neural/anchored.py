@@ -75,7 +75,7 @@ def hold_out_newest(train: Sessions, least: int = 0, most: int = 110_000) -> tup
 
 # %% ../../../nbs/models/neural/15_anchored.ipynb #f1079756
 def learn_older(
-    model: NetworkSettings, layout: Layout, older: Sessions, newer: Sessions, has_ranker: bool = False
+    model: NetworkSettings, layout: Layout, older: Sessions, newer: Sessions
 ) -> tuple["Trainer", np.ndarray]:
     """A trainer at its best epoch on `older`, and its learning curve."""
     from nextaction.models.neural.trainer import Trainer  # loads JAX, which a saved model does not need
@@ -88,8 +88,7 @@ def learn_older(
         forget_items=0.05 if "category" in layout.design.identity else 0.0,
     )
     trainer = Trainer(layout, recipe, model.seed)
-    patience, least_gain = (1, 0.01) if has_ranker and not is_small else (2, 0)
-    return trainer, train_until_best(trainer, older, newer, model.epochs * (1 + is_small), patience, least_gain)
+    return trainer, train_until_best(trainer, older, newer, model.epochs * (1 + is_small), patience=2)
 
 
 def learn_newer(trainer: "Trainer", train: Sessions, newer: Sessions) -> Arrays:

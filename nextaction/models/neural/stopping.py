@@ -43,20 +43,18 @@ def validation_mrr(network: Network, cases: Sessions) -> float:
 
 # %% ../../../nbs/models/neural/11_stopping.ipynb #1ffeae81
 def train_until_best(
-    trainer: "Trainer", train: Sessions, validation: Sessions, epochs: int, patience: int, least_gain: float = 0
+    trainer: "Trainer", train: Sessions, validation: Sessions, epochs: int, patience: int
 ) -> np.ndarray:
     """Leave `trainer` with its best weights. Returns a row of training loss and validation MRR for each epoch."""
     cases, curve = validation_cases(validation), []
-    best, last_gain, best_weights = -1.0, 0, trainer.weights
+    best, best_epoch, best_weights = -1.0, 0, trainer.weights
     for epoch in progress(range(epochs), "Training the network", unit="epoch"):
         loss = trainer.epoch(train)
         mrr = validation_mrr(Network(trainer.layout, trainer.weights), cases) if len(cases) else epoch
         curve.append((loss, mrr if len(cases) else np.nan))
-        if mrr > best * (1 + least_gain):
-            last_gain = epoch
         if mrr > best:
-            best, best_weights = mrr, trainer.weights
-        if epoch - last_gain >= patience:
+            best, best_epoch, best_weights = mrr, epoch, trainer.weights
+        if epoch - best_epoch >= patience:
             break
     trainer.weights = best_weights
     return np.array(curve)
