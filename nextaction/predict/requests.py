@@ -125,7 +125,8 @@ def cleaned_history(history: Sequence[Any], session: Sequence[Action], cleaning:
 
 # %% ../../nbs/predict/02_requests.ipynb #fc4d81cf
 def _encode(vocabulary: Vocabulary, cleaned: Sequence[Sequence[Action]]) -> Sessions:
-    items, events, seconds, categories = map(list, list(zip(*chain.from_iterable(cleaned))) or [()] * 4)
+    actions = list(chain.from_iterable(cleaned))
+    items, events, seconds, categories = (list(map(itemgetter(part), actions)) for part in range(4))
     columns: dict[str, Any] = {"item": items, "event": events, "category": categories}
     if vocabulary.has_times:
         columns["seconds"] = np.array(seconds, float)
