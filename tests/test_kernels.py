@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from nextaction.core.encoding import encode_words
 from nextaction.core.filters import allowing, unseen_by
 from nextaction.core.kernels import lists_of
-from nextaction.core.ranking import rank_of, top_k
+from nextaction.core.ranking import rank_of, top_k, top_of_lists
 from nextaction.core.registry import create
 from nextaction.core.scores import scores_of
 from nextaction.core.sequences import Sessions
@@ -119,3 +119,14 @@ def test_top_k_and_rank_follow_one_total_order(seed):
         assert ranks[:, row].tolist() == [
             order.index(code) + 1 if code in order else np.inf for code in range(size + 2)
         ]
+
+
+@given(st.integers(0, 10_000), st.sampled_from([2, 30, 10_000]), st.integers(1, 60), st.integers(0, 40), st.booleans())
+def test_the_best_of_a_long_list_are_those_of_a_sort(seed, distinct_values, k, leaders_excluded, is_limited):
+    rng = np.random.default_rng(seed)
+    codes, values = rng.permutation(500), rng.integers(0, distinct_values, 500)
+    order = codes[np.lexsort((codes, -values))]
+    only, excluded = np.arange(0, 500, 7) if is_limited else None, order[:leaders_excluded].tolist()
+    found, _ = top_of_lists(lists_of(codes[None], values[None]), allowing(only, 500, excluded), k)
+    expected = [code for code in order[leaders_excluded:] if not is_limited or code % 7 == 0][:k]
+    assert found[found >= 0].tolist() == expected

@@ -29,24 +29,36 @@ def _sink(values: np.ndarray, codes: np.ndarray, size: int, value: float, code: 
         at = child
     values[at], codes[at] = value, code
 
-# %% ../../nbs/core/11_ranking.ipynb #35787054
+# %% ../../nbs/core/11_ranking.ipynb #abd11a56
+@inlined
+def _bar(values: np.ndarray, enough: int) -> np.float32:
+    low, high = np.float32(-np.inf), np.float32(np.inf)
+    for trial in range(64 if 2 * enough < len(values) < 4096 else 0):
+        tried, count = values[(trial * 40503 & 65535) * len(values) >> 16], np.int32(0)  # steps of the golden ratio
+        if low < tried < high:
+            for at in range(len(values)):
+                count = np.int32(count + (values[at] >= tried))
+            low, high = (tried, high) if count >= enough else (low, tried)
+    return low
+
+# %% ../../nbs/core/11_ranking.ipynb #779bf25a
 @kernel
 def select(values: np.ndarray, codes: np.ndarray, rule: Rule | None, best: np.ndarray, best_codes: np.ndarray) -> int:
     """Fill `best` and `best_codes` in order, and count them. No `codes` means 0, 1, 2..."""
-    size, k, is_filtered = 0, min(len(best), len(values)), False
+    size, k, most_refused = 0, min(len(best), len(values)), 0
     if rule is not None:
-        is_filtered = rule[1] + len(rule[2]) + len(rule[3]) > 0
+        most_refused = len(values) if rule[1] else len(rule[2]) + len(rule[3])
     for at in range(k):
         best[at], best_codes[at] = -np.inf, -1
-    floor = np.float32(-np.inf)
+    floor = _bar(values, k + most_refused)
     for at in range(len(values) if k else 0):
         if values[at] >= floor:
             code = codes[at] if len(codes) else np.int32(at)
-            if rule is not None and is_filtered and not permits(rule, code):
+            if rule is not None and most_refused and not permits(rule, code):
                 continue
-            if values[at] > floor or code < best_codes[0]:
+            if values[at] > best[0] or code < best_codes[0]:
                 _sink(best, best_codes, k, values[at], code)
-                size, floor = size + 1, best[0]
+                size, floor = size + 1, max(floor, best[0])
     for end in range(k - 1, 0, -1):
         value, code = best[end], best_codes[end]
         best[end], best_codes[end] = best[0], best_codes[0]
@@ -66,8 +78,9 @@ def top_of_lists(lists: Lists, allowed: Allowed, k: int) -> tuple[np.ndarray, np
 
 # %% ../../nbs/core/11_ranking.ipynb #e7d9a5ea
 @kernel
-def _mix_in_tail(scores: Scores, allowed: Allowed, codes: np.ndarray, values: np.ndarray) -> None:
-    k, listed = codes.shape[1], scores.listed
+def _top_with_tail(scores: Scores, allowed: Allowed, k: int) -> tuple[np.ndarray, np.ndarray]:
+    listed = scores.listed
+    codes, values = top_of_lists(listed, allowed, k)
     for row in range(len(codes)):
         if codes[row, -1] >= 0 and values[row, -1] > scores.tail[row] * scores.prior[0]:
             continue
@@ -80,6 +93,7 @@ def _mix_in_tail(scores: Scores, allowed: Allowed, codes: np.ndarray, values: np
             if codes[row, at] >= 0:
                 both_codes[count], both[count], count = codes[row, at], values[row, at], count + 1
         select(both[:count], both_codes[:count], None, values[row], codes[row])
+    return codes, values
 
 # %% ../../nbs/core/11_ranking.ipynb #69542605
 @kernel
@@ -104,10 +118,10 @@ def _fill(scores: Scores, allowed: Allowed, totals: np.ndarray, codes: np.ndarra
 # %% ../../nbs/core/11_ranking.ipynb #3dc68ac1
 def top_k(scores: Scores, k: int, allowed: Allowed = ANY) -> tuple[np.ndarray, np.ndarray]:
     """The best `k` allowed codes for each prefix, and their scores. A row with fewer ends in -1."""
-    codes, values = top_of_lists(scores.listed, allowed, k)
     if scores.mixes:
-        _mix_in_tail(scores, allowed, codes, values)
-    elif -1 in codes[:, -1].tolist():
+        return _top_with_tail(scores, allowed, k)
+    codes, values = top_of_lists(scores.listed, allowed, k)
+    if -1 in codes[:, -1].tolist():
         _fill(scores, allowed, log_totals(scores.logits), codes, values)
     return codes, values
 

@@ -70,9 +70,11 @@ def _encode_ids(values: Any, code_of: dict[str, int]) -> tuple[np.ndarray, np.nd
     # A single request is too short to repay the setting up of a hash table.
     positions, distinct = (slice(None, -1), values) if isinstance(values, list) else values.factorize()
     distinct = distinct if isinstance(distinct, list) else distinct.tolist()
-    unseen = sorted({value for value in distinct if value not in code_of and value is not None})
-    new_code = dict(zip(unseen, range(len(code_of), len(code_of) + len(unseen))))
-    codes = [code_of.get(value, new_code.get(value, MISSING)) for value in distinct]
+    codes, unseen = list(map(code_of.get, distinct)), []
+    if None in codes:
+        unseen = sorted({value for value, code in zip(distinct, codes) if code is None and value is not None})
+        new_code = dict(zip(unseen, range(len(code_of), len(code_of) + len(unseen))))
+        codes = [new_code.get(value, MISSING) if code is None else code for value, code in zip(distinct, codes)]
     return np.array([*codes, MISSING], np.int32)[positions], np.array(unseen, object)
 
 # %% ../../nbs/core/06_vocabulary.ipynb #9e3565d2

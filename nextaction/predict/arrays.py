@@ -11,6 +11,7 @@ import shutil
 import struct
 import zipfile
 from contextlib import suppress
+from io import BufferedReader
 from pathlib import Path
 
 import numpy as np
@@ -34,9 +35,16 @@ def write_arrays(path: Path, arrays: Arrays) -> None:
                 npy.write_array(member, np.asarray(array, order="C"), (1, 0), allow_pickle=False)
 
 # %% ../../nbs/predict/saving/01_arrays.ipynb #6f8c5166
+def _aligned_bytes(file: BufferedReader, size: int) -> np.ndarray:
+    """NumPy aligns to 16 bytes only. A kernel's widest loads would then each straddle two cache lines."""
+    room = np.empty(size + 64, np.uint8)
+    content = room[-room.ctypes.data % 64 :][:size]
+    return content[: file.readinto(content.data)]
+
+
 def read_arrays(path: Path, digest: str, is_mapped: bool = False) -> Arrays:
     with path.open("rb") as file:
-        content = np.asarray(np.memmap(file, mode="c") if is_mapped else np.fromfile(file, np.uint8))
+        content = np.asarray(np.memmap(file, mode="c") if is_mapped else _aligned_bytes(file, path.stat().st_size))
         if hashlib.sha256(content.data).hexdigest() != digest:
             raise ValueError("its arrays have changed")
         arrays = {}
