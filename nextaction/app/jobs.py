@@ -77,7 +77,7 @@ def _as_text(texts: Any) -> Any:
     is_formula = compute.match_substring_regex(texts, FORMULA)
     if not compute.any(is_formula).as_py():
         return texts
-    is_formula = compute.and_not(is_formula, compute.match_substring_regex(texts, FIGURE))
+    is_formula = compute.and_not(is_formula, compute.match_substring_regex(texts, f"^{FIGURE}$"))
     return compute.if_else(is_formula, compute.binary_join_element_wise("'", texts, ""), texts)
 
 

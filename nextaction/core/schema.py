@@ -109,7 +109,7 @@ SPACE = " \t\r\n\u00a0"
 WHOLE = r"(0|-?[1-9][0-9]*)\.0+"
 ROUNDED = r"-?[0-9]([.,][0-9]+)?[eE]\+[0-9]+"
 FORMULA = r"^([\t\r]|\s*[=+\-@])"  # a spreadsheet would run such a text,
-FIGURE = r"^[-+]?[\d.,]+%?( \([-+\d.,% to]+\))?$"  # unless it is a number, perhaps with its interval
+FIGURE = r"[-+]?[\d.,]+%?"  # unless it is just a number
 
 
 def _typed_text(value: Any) -> str:

@@ -53,7 +53,8 @@ def for_html(text: str) -> str:
 
 def for_spreadsheet(value: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
-    is_formula = isinstance(value, str) and re.match(FORMULA, value) and not re.fullmatch(FIGURE, value)
+    with_interval = rf"{FIGURE}( \([-+\d.,% to]+\))?"
+    is_formula = isinstance(value, str) and re.match(FORMULA, value) and not re.fullmatch(with_interval, value)
     return f"'{value}" if is_formula else value
 
 
