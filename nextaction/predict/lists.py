@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.contract import Model
+from ..core.contract import Model, Reasons
 from ..core.filters import ANY, Allowed, permits, rule_of, unseen_by
 from ..core.kernels import kernel
 from ..core.ranking import top_k
@@ -18,7 +18,7 @@ from ..core.scores import Scores
 from ..core.sequences import Sessions
 from ..core.vocabulary import Vocabulary
 from .choices import Query
-from .showing import reasons_for, shown
+from .showing import in_words, shown
 
 # %% ../../nbs/predict/05_lists.ipynb #15fcfc95
 class Top(NamedTuple):
@@ -68,17 +68,22 @@ class Ranking:
         allowed = unseen_by(some, "item", self.allowed) if self.query.exclude_seen else self.allowed
         own = ["item" if target == "action" else target for target in self.query.targets]
         filters = {target: allowed if target == "item" else ANY for target in own if target in self.model.targets}
-        scores = self.model.score_all(some, filters) if filters else {}
+        if self.query.explain and "item" in filters:
+            scores, reasons = self.model.explained(some, filters)
+        else:
+            scores, reasons = self.model.score_all(some, filters) if filters else {}, None
         asked = [target for target in self.query.targets if target in YES_OR_NO]
         chances = self.query.outcomes.all_chances(some, asked) if asked else {}
         return [
             Top(np.zeros((len(some), 1), np.int32), chances[target].astype(np.float32)[:, None])
             if target in chances
-            else self._top(target, some, scores, allowed)
+            else self._top(target, some, scores, allowed, reasons)
             for target in self.query.targets
         ]
 
-    def _top(self, target: str, some: Sessions, scores: dict[str, Scores], allowed: Allowed) -> Top:
+    def _top(
+        self, target: str, some: Sessions, scores: dict[str, Scores], allowed: Allowed, why: Reasons | None
+    ) -> Top:
         model, k = self.model, self.query.k
         if target == "bought":
             return self._best(self.query.outcomes.bought(some, allowed, model), "item", some, k, allowed)
@@ -86,10 +91,10 @@ class Ranking:
             top = top_actions(model, some, k, *self._best(scores["item"], "item", some, max(100, 2 * k), allowed)[:2])
         else:
             top = self._best(scores[target], target, some, k, allowed if target == "item" else ANY)
-        if not self.query.explain or (items := items_of(model.vocabulary, target, top.codes)) is None:
+        if not why or (items := items_of(model.vocabulary, target, top.codes)) is None:
             return top
         is_spare = np.isin(items, self.spares) & (top.scores == 0)
-        reasons = reasons_for(model, some, np.where(is_spare, -1, items), allowed)
+        reasons = in_words(model.vocabulary, some, *why(np.where(is_spare, -1, items)))
         reasons[is_spare] = "available, but new to the model"
         return top._replace(reasons=reasons)
 

@@ -6,10 +6,12 @@
 __all__ = ['RepeatingMarkov']
 
 # %% ../../../nbs/models/counting/06_tiny.ipynb #730b3c0b
+from functools import partial
+
 import numpy as np
 from scipy import sparse
 
-from ...core.contract import Arrays
+from ...core.contract import Arrays, Reasons
 from ...core.filters import ANY, Allowed
 from ...core.kernels import lists_of_matrix
 from ...core.registry import register
@@ -42,7 +44,10 @@ class RepeatingMarkov(Markov):
         own, listed, chain = self.parts(prefixes, target)
         return chain._replace(listed=lists_of_matrix(own + listed))
 
-    def reasons(self, prefixes: Sessions, items: np.ndarray, allowed: Allowed = ANY) -> tuple[np.ndarray, np.ndarray]:
+    def explained(self, prefixes: Sessions, filters: dict[str, Allowed]) -> tuple[dict[str, Scores], Reasons]:
+        return self.score_all(prefixes, filters), partial(self._reasons, prefixes)
+
+    def _reasons(self, prefixes: Sessions, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         *parts, chain = self.parts(prefixes, "item")
         rows, codes = np.indices(items.shape)[0].ravel(), items.clip(0).ravel()
         own, listed = (part[rows, codes] if len(rows) else np.empty(0) for part in parts)

@@ -13,7 +13,7 @@ import numpy as np
 from ...core.kernels import inlined, kernel
 from ...core.sequences import Spans
 from .matching import NEWEST
-from .sources.likeness import add_embedding, product
+from .sources.likeness import add_embedding, seven_products
 from ..neural.formulas import unit
 from ..neural.network import SHARPNESS
 from ..neural.scorer import Scorer, rounded
@@ -72,18 +72,17 @@ def cosines(
     prefixes: Spans, candidates: np.ndarray, queries: np.ndarray, vectors: np.ndarray, scales: np.ndarray
 ) -> np.ndarray:
     """The columns `COSINES`."""
-    (codes, starts, ends), own = prefixes, np.empty(vectors.shape[1], np.float32)
-    columns = np.empty((len(candidates), len(COSINES), candidates.shape[1]), np.float32)
+    codes, starts, ends = prefixes
+    columns = np.zeros((len(candidates), len(COSINES), candidates.shape[1]), np.float32)
     for row in range(len(candidates)):
-        others = np.zeros((len(COSINES), vectors.shape[1]), np.float32)
+        others = np.zeros((7, vectors.shape[1]), np.float32)  # two rows stay empty
         for at in range(queries.shape[1]):
             others[0, at] = queries[row, at]
         for back in range(min(ends[row] - starts[row], NEWEST)):
             add_embedding(others[min(1 + back, 3)], 1.0 * (back < 3), codes[ends[row] - 1 - back], vectors, scales)
             add_embedding(others[4], 0.3 * 0.7**back, codes[ends[row] - 1 - back], vectors, scales)
         for place, code in enumerate(candidates[row]):
-            own[:] = 0
-            add_embedding(own, 1.0, code, vectors, scales)
-            for column in range(len(COSINES)):
-                columns[row, column, place] = product(own, others[column])
+            if 0 <= code < len(vectors):
+                for column, shared in enumerate(seven_products(others, vectors, code)[:5]):
+                    columns[row, column, place] = shared * scales[code] / np.float32(SHARPNESS)
     return columns

@@ -70,20 +70,32 @@ TITLES, BRANDS = (tuple(f"{kind}, {step}" for step in STEPS) for kind in ("title
 
 
 @kernel
+def _terms_of(items: np.ndarray, terms: Lists) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The lists of `items`, copied first so that their reads from a large table need not wait for each other."""
+    starts, offsets = np.zeros(len(items), np.int64), np.zeros(len(items) + 1, np.int64)
+    for place, code in enumerate(items):
+        if 0 <= code < len(terms.offsets) - 1:
+            starts[place], offsets[place + 1] = terms.offsets[code], terms.offsets[code + 1] - terms.offsets[code]
+    offsets = offsets.cumsum()
+    entries = np.repeat(starts - offsets[:-1], np.diff(offsets)) + np.arange(offsets[-1])
+    return offsets, terms.codes[entries], terms.values[entries]
+
+
+@kernel
 def overlaps(prefixes: Spans, candidates: np.ndarray, terms: Lists, bounds: np.ndarray) -> np.ndarray:
     """What each candidate's title and brand share with others of the session: prefixes by candidates by 2 by steps."""
     codes, starts, ends = prefixes
     found = np.zeros((len(candidates), candidates.shape[1], 2, NEWEST), np.float32)
     for row in range(len(candidates)):
         _, index, weights = _session_terms(codes[starts[row] : ends[row]], terms)
-        for place, code in enumerate(candidates[row]):
-            if 0 <= code < len(terms.offsets) - 1:
-                for at in range(terms.offsets[code], terms.offsets[code + 1]):
-                    shared = place_in(index, terms.codes[at])
-                    if shared >= 0 and terms.codes[at] < bounds[1]:
-                        kind = int(terms.codes[at] >= bounds[0])
-                        for back in range(NEWEST):
-                            found[row, place, kind, back] += terms.values[at] * weights[shared, back]
+        offsets, own, values = _terms_of(candidates[row], terms)
+        for place in range(candidates.shape[1]):
+            for at in range(offsets[place], offsets[place + 1]):
+                shared = place_in(index, own[at])
+                if shared >= 0 and own[at] < bounds[1]:
+                    kind = int(own[at] >= bounds[0])
+                    for back in range(NEWEST):
+                        found[row, place, kind, back] += values[at] * weights[shared, back]
     return found
 
 

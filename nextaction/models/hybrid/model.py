@@ -8,12 +8,12 @@ __all__ = ['State', 'DEFAULT_SOURCES', 'FEWEST_HELD_OUT', 'HybridSettings', 'ran
 
 # %% ../../../nbs/models/hybrid/08_model.ipynb #10b64da1
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
 
-from ...core.contract import Arrays
+from ...core.contract import Arrays, Reasons
 from ...core.errors import as_names, check_choice
 from ...core.filters import ANY, Allowed
 from ...core.history import history_of
@@ -102,9 +102,9 @@ class HybridParts(HybridSettings):
     def stages(self) -> dict[str, Stage]:
         return {head: _stage(self, self.network.layout, head) for head in ranked_heads(self.network.layout)}
 
-    def ask(self, prefixes: Sessions, allowed: Allowed = ANY) -> Question:
+    def ask(self, prefixes: Sessions) -> Question:
         prefixes = or_history(prefixes) if self.reads_history else prefixes
-        return Question(prefixes, allowed, self.network, self.network.queries(prefixes))
+        return Question(prefixes, ANY, self.network, self.network.queries(prefixes))
 
     def extended(self, vocabulary: Vocabulary) -> Self:
         copy = super().extended(vocabulary)
@@ -145,19 +145,19 @@ class Hybrid(HybridParts):
         return state
 
     def score_all(self, prefixes: Sessions, filters: dict[str, Allowed]) -> dict[str, Scores]:
+        return self.explained(prefixes, filters)[0]
+
+    def explained(self, prefixes: Sessions, filters: dict[str, Allowed]) -> tuple[dict[str, Scores], Reasons]:
         question, heads = self.ask(prefixes), heads_of(filters)
         scores: dict[str, Scores] = {}
-        for head, stage in self.stages.items():
+        for head, stage in reversed(self.stages.items()):  # items last, so the question keeps their shortlist
             if (with_events := head == "item" and "event" in heads) or head in heads:
                 question.allowed = heads.get(head, ANY)
                 scores |= stage.score(question, with_events)
-        return level_scores(self.vocabulary, scores, filters)
+        return level_scores(self.vocabulary, scores, filters), partial(reasons_for, self.stages, question)
 
     def score(self, prefixes: Sessions, target: str, allowed: Allowed = ANY) -> Scores:
         return self.score_all(prefixes, {target: allowed})[target]
 
     def events_given(self, prefixes: Sessions, items: np.ndarray) -> np.ndarray:
         return self.stages["item"].events_given(self.ask(prefixes), items)
-
-    def reasons(self, prefixes: Sessions, items: np.ndarray, allowed: Allowed = ANY) -> tuple[np.ndarray, np.ndarray]:
-        return reasons_for(self.stages["item"], self.ask(prefixes, allowed), items)

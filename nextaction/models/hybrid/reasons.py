@@ -6,68 +6,96 @@
 __all__ = ['NO_REASON', 'worths', 'reasons_for']
 
 # %% ../../../nbs/models/hybrid/12_reasons.ipynb #0c942910
-from collections.abc import Iterator
 from functools import cache
 
 import numpy as np
 
-from .shortlist import Shortlist, column_names
+from ...core.kernels import kernel
+from .ranker import Special, logits_from, scaled
+from .shortlist import Shortlist
 from .source import Question, Reason
 from .sources.network import LIKE_SESSIONS
 from .sources.session import seen_when
 from .stages import Stage
+from ..neural.formulas import times
 from ..neural.network import LONGEST_PREFIX
 
-# %% ../../../nbs/models/hybrid/12_reasons.ipynb #61ff0238
+# %% ../../../nbs/models/hybrid/12_reasons.ipynb #e4a986cb
+@kernel
+def worths(layers: tuple, scaling: tuple, special: Special, shortlist: Shortlist, groups: np.ndarray) -> np.ndarray:
+    """Groups by prefixes by candidates. A group marks some of the features, and the first must mark none."""
+    found = np.empty((len(groups), *shortlist.candidates.shape), np.float32)
+    for row, candidates in enumerate(shortlist.candidates):
+        features = shortlist.features[row].T.copy()
+        weights = (candidates >= 0) * np.float32(1 / max((candidates >= 0).sum(), 1))
+        x, means = scaled(features, scaling[0], scaling[1]), scaled(times(weights, features), scaling[0], scaling[1])
+        xA = times(x, layers[0])
+        for number, group in enumerate(groups):
+            columns = np.flatnonzero(group)
+            changes = np.empty((len(x), len(columns)), np.float32)
+            for place in range(len(x)):
+                for at, column in enumerate(columns):
+                    changes[place, at] = means[column] - x[place, column]
+            changed = xA + times(changes, layers[0][columns])
+            margins = features[:, special.margin] * np.float32(not group[special.margin])
+            logits = logits_from(layers, scaling, special, changed, margins, shortlist.context[row])[0][:-1]
+            found[number, row] = logits - (logits * weights).sum()
+    return found[:1] - found
+
+# %% ../../../nbs/models/hybrid/12_reasons.ipynb #7571e68f
 @cache
-def _starting_with(start: str, names: tuple[str, ...]) -> dict[str, int]:
-    """The rest of each name that has this `start`, and its place."""
-    return {name.removeprefix(start): place for place, name in enumerate(names) if name.startswith(start)}
+def _starting_with(start: str, names: tuple[str, ...]) -> np.ndarray:
+    return np.array([name.startswith(start) for name in names], bool)
 
 
-def worths(stage: Stage, question: Question, shortlist: Shortlist) -> Iterator[tuple[Reason, np.ndarray]]:
-    """Each reason that is true of some candidate, and its worth for every candidate."""
-    names, is_real = tuple(column_names(stage.target, question)[0]), shortlist.candidates >= 0
-    weights = (is_real / is_real.sum(axis=1, keepdims=True).clip(1)).astype(np.float32)
-    means, changed = shortlist.features @ weights[:, :, None], shortlist._replace(features=shortlist.features.copy())
-
-    @cache
-    def lifts(*averaged: int) -> np.ndarray:
-        changed.features[:, averaged] = means[:, averaged]
-        logs = np.log(stage.rank(question, changed)[0][:, :-1] + 1e-30)
-        changed.features[:, averaged] = shortlist.features[:, averaged]
-        return logs - (logs * weights).sum(axis=1, keepdims=True)
-
+def _offered(stage: Stage, question: Question, candidates: np.ndarray) -> list[tuple[Reason, np.ndarray]]:
+    """Each reason that is true of some candidate, and its group of the ranker's features."""
+    names, found = stage.ranker(question).features, []
     for name, source in stage.shortlister.sources.items():
-        own = f"{stage.target}/{name}/"
-        columns = {column: shortlist.features[:, place] for column, place in _starting_with(own, names).items()}
-        for reason in source.reasons(question, shortlist.candidates, columns) if columns else ():
+        blocks = [block for block in question.described[name] if block[1].ndim == 3]
+        columns = {column: values for own, block in blocks for column, values in zip(own, block.swapaxes(0, 1))}
+        for reason in source.reasons(question, candidates, columns) if columns else ():
             if (reason.evidence > 0).any():
-                yield reason, lifts() - lifts(*_starting_with(own + reason.columns, names).values())
+                found.append((reason, _starting_with(f"{stage.target}/{name}/{reason.columns}", names)))
+    return found
 
+# %% ../../../nbs/models/hybrid/12_reasons.ipynb #d0e7c689
+@kernel
+def _contest(number: int, worth: np.ndarray, evidence: np.ndarray, newest: np.ndarray, best: tuple) -> None:
+    """Reason `number` wins where it is true and worth most so far. With no `newest` items, it names none."""
+    most, winners, others = best
+    for row in range(len(worth)):
+        for place in range(worth.shape[1]):
+            strongest, named = np.float32(0), -1
+            for back in range(evidence.shape[1]):
+                item = newest[row, back] if len(newest) else -1
+                if evidence[row, back, place] > strongest and (item >= 0 or not len(newest)):
+                    strongest, named = evidence[row, back, place], item
+            if strongest > 0 and worth[row, place] > most[row, place]:
+                most[row, place], winners[row, place], others[row, place] = worth[row, place], number, named
 
-def _named(newest: np.ndarray, evidence: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Whether there is evidence for each candidate, and which of the session's `newest` items gives most, or -1."""
-    if evidence.ndim == 2:
-        return evidence > 0, np.full(evidence.shape, -1)
-    evidence = evidence * (newest[:, : evidence.shape[1], None] >= 0)
-    return evidence.max(axis=1) > 0, newest[np.arange(len(newest))[:, None], evidence.argmax(axis=1)]
-
-# %% ../../../nbs/models/hybrid/12_reasons.ipynb #44608cd4
+# %% ../../../nbs/models/hybrid/12_reasons.ipynb #158ab571
 NO_REASON = "fills the list"
 
 
-def reasons_for(stage: Stage, question: Question, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For a matrix of `items`, their phrases and the items that those name."""
-    candidates, proposals = stage.shortlister.propose(question)
-    phrases, others = np.full(candidates.shape, NO_REASON, object), np.full(candidates.shape, -1, np.int32)
-    most, newest = np.zeros(candidates.shape), np.full((len(candidates), LONGEST_PREFIX), -1)
+def _best_reasons(stage: Stage, question: Question, shortlist: Shortlist) -> tuple[np.ndarray, np.ndarray]:
+    """Each candidate's phrase, and the item that it names or -1."""
+    ranker, offered = stage.ranker(question), _offered(stage, question, shortlist.candidates)
+    groups = np.array([np.zeros(len(ranker.features), bool), *(group for _, group in offered)])
+    found = worths(*ranker.fixed, ranker.own_columns(shortlist), groups)
+    newest, (winners, others) = np.full((len(found[0]), LONGEST_PREFIX), -1), np.full((2, *found[0].shape), -1)
     rows, codes, steps_back = question.prefixes.recent("item", LONGEST_PREFIX)
-    newest[rows, steps_back] = codes
-    for reason, worth in worths(stage, question, stage.shortlister.describe(question, candidates, proposals)):
-        is_true, named = _named(newest, reason.evidence)
-        wins = is_true & (worth > most)
-        phrases[wins], others[wins], most[wins] = reason.phrase, named[wins], worth[wins]
+    newest[rows, steps_back], best = codes, (np.zeros_like(found[0]), winners, others)
+    for number, ((_, evidence, _), _) in enumerate(offered):
+        evidence, items = (evidence, newest) if evidence.ndim == 3 else (evidence[:, None], newest[:0])
+        _contest(number, found[1 + number], np.array(evidence, np.float32, order="C"), items, best)
+    return np.array([*(reason.phrase for reason, _ in offered), NO_REASON], object)[winners], others
+
+# %% ../../../nbs/models/hybrid/12_reasons.ipynb #29560afb
+def reasons_for(stages: dict[str, Stage], question: Question, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For a matrix of `items`, their phrases and the items that those name. The item stage has scored `question`."""
+    shortlist, proposals = question.notes["ranked"]
+    candidates, (phrases, others) = shortlist.candidates, _best_reasons(stages["item"], question, shortlist)
     is_own = (others == candidates) & (others >= 0)
     phrases, others[is_own] = np.where(is_own, seen_when(question.prefixes), phrases), -1
 

@@ -14,7 +14,7 @@ from ...core.contract import Arrays
 from ...core.kernels import Lists, enter, kernel, new_index, place_in
 from ...core.scores import Scores, scores_of
 from .ranker import Ranker
-from .shortlist import Shortlist, Shortlister, column_names
+from .shortlist import Shortlister, column_names
 from .source import Question, look_up
 
 # %% ../../../nbs/models/hybrid/07_stages.ipynb #64f4cf59
@@ -73,17 +73,17 @@ class Stage:
     trust: float = 1.0  # a factor for the chances of unclicked products
     _ranker: Ranker | None = field(default=None, repr=False)
 
-    def rank(
-        self, question: Question, shortlist: Shortlist, with_events: bool = False
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def ranker(self, question: Question) -> Ranker:
+        """It is made once a `question` has been described, as only that tells the order of the columns."""
         self._ranker = self._ranker or Ranker(self.arrays, self.names, column_names(self.target, question))
-        return self._ranker(shortlist, with_events)
+        return self._ranker
 
     def score(self, question: Question, with_events: bool) -> dict[str, Scores]:
         """Scores for the target, and if they are wanted for the event type, summed over the items."""
         (candidates, proposals), rows = self.shortlister.propose(question), len(question.prefixes)
         shortlist = self.shortlister.describe(question, candidates, proposals)
-        chances, events_given = self.rank(question, shortlist, with_events)
+        question.notes["ranked"] = shortlist, proposals
+        chances, events_given = self.ranker(question)(shortlist, with_events)
         shares = question.network.layout.vocabulary.shares
         if self.trust < 1:
             chances[:, :-1][_is_untried(candidates, proposals, shares[self.target])] *= self.trust
@@ -101,5 +101,5 @@ class Stage:
         padded = np.pad(items, [(0, 0), (0, -items.shape[1] % length)], constant_values=-1)
         blocks = (block.copy() for block in np.split(padded, padded.shape[1] // length, axis=1))
         shortlists = (self.shortlister.describe(question, block, proposals) for block in blocks)
-        chances = [self.rank(question, shortlist, with_events=True)[1][:, :-1] for shortlist in shortlists]
+        chances = [self.ranker(question)(shortlist, with_events=True)[1][:, :-1] for shortlist in shortlists]
         return np.concatenate(chances, axis=1)[:, : items.shape[1]]

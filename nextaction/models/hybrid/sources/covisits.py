@@ -7,6 +7,7 @@ __all__ = ['COUNTS', 'DECAYS', 'HALF_WORTH', 'count_covisits', 'Covisits', 'two_
 
 # %% ../../../../nbs/models/hybrid/sources/02_covisits.ipynb #8d68a841
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
@@ -59,9 +60,13 @@ class Covisits(Source):
         return Reason("often follows {}", counts[:, :, 1] * is_often), Reason("seen together with {}", counts[:, :, 0])
 
     def by_step(self, question: Question, candidates: np.ndarray) -> np.ndarray:
-        """What each of the newest events adds, as prefixes by steps back by counts by candidates."""
-        each = (spread(self.learnt, question.prefixes, self.target, decays) for decays in np.diag(DECAYS))
-        return np.stack([look_up(lists, candidates) for lists in each], axis=1)
+        """What each of the newest events adds to the first two counts: prefixes by steps back by 2 by candidates."""
+        prefixes, rows = question.prefixes, np.arange(len(candidates)).repeat(len(DECAYS))
+        ends = (prefixes.ends[:, None] - np.arange(len(DECAYS))).ravel()
+        earlier = replace(prefixes, starts=prefixes.starts[rows], ends=np.maximum(ends, prefixes.starts[rows]))
+        offsets, codes, values = spread(self.learnt, earlier, self.target, DECAYS[:1])
+        counts = look_up(Lists(offsets, codes, values[:, :2].copy()), candidates[rows])
+        return counts.reshape(len(candidates), len(DECAYS), 2, -1) * DECAYS[:, None, None].astype(np.float32)
 
 # %% ../../../../nbs/models/hybrid/sources/02_covisits.ipynb #2c7a9377
 def two_steps(pairs: Arrays, asked: np.ndarray | None = None, keep: int = 60) -> Arrays:

@@ -15,7 +15,7 @@ from ....core.filters import NO_CODES, Allowed, first_permitted, rule_of
 from ....core.kernels import Lists, enter, kernel, new_index
 from ....core.sequences import Spans
 from ..neighbours import nearest
-from ..source import Columns, Past, Question, Reason, Source, register_source
+from ..source import Columns, Past, Question, Reason, Source, is_above_median, register_source
 from .category import groups_of
 from .session import EVENT_KINDS
 from ...neural.network import LONGEST_PREFIX
@@ -133,5 +133,4 @@ class NetworkSource(Source):
             yield EVENT_MARGINS[: logits.shape[1]], np.maximum(logits - logits.max(axis=1, keepdims=True), -15)
 
     def reasons(self, question: Question, candidates: np.ndarray, columns: Arrays) -> Iterable[Reason]:
-        is_ahead = columns["margin"] > np.median(columns["margin"], axis=1, keepdims=True)
-        return [Reason(LIKE_SESSIONS, is_ahead)]
+        return [Reason(LIKE_SESSIONS, is_above_median(columns["margin"]))]

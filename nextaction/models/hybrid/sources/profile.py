@@ -15,7 +15,7 @@ from ....core.contract import Arrays
 from ....core.kernels import kernel
 from ....core.sequences import Sessions, Spans
 from ...counting.covisits import first_visits
-from ..source import Columns, Past, Question, Reason, Source, register_source
+from ..source import Columns, Past, Question, Reason, Source, is_above_median, register_source
 from .session import EVENT_KINDS
 
 # %% ../../../../nbs/models/hybrid/sources/03_profile.ipynb #ec3ed571
@@ -86,4 +86,4 @@ class Profile(Source):
 
     def reasons(self, question: Question, candidates: np.ndarray, columns: Arrays) -> Iterable[Reason]:
         for phrase, name in [("popular", "clicks"), ("popular lately", "sessions in the last 5%")]:
-            yield Reason(phrase, columns[name] - np.median(columns[name], axis=1, keepdims=True))
+            yield Reason(phrase, is_above_median(columns[name]))
