@@ -2524,6 +2524,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'nextaction/reporting/blocks.py'),
                                              'nextaction.reporting.blocks._title': ( 'reporting/blocks.html#_title',
                                                                                      'nextaction/reporting/blocks.py'),
+                                             'nextaction.reporting.blocks._unbroken': ( 'reporting/blocks.html#_unbroken',
+                                                                                        'nextaction/reporting/blocks.py'),
                                              'nextaction.reporting.blocks.as_text': ( 'reporting/blocks.html#as_text',
                                                                                       'nextaction/reporting/blocks.py'),
                                              'nextaction.reporting.blocks.canvas': ( 'reporting/blocks.html#canvas',

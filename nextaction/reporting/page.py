@@ -36,7 +36,7 @@ th, td { padding: .3rem .7rem; text-align: left; vertical-align: top; border-bot
 th[colspan] { text-align: center; border-bottom-width: 1px }
 th { border-bottom: 2px solid var(--faint); vertical-align: bottom }
 tr > :first-child { position: sticky; left: 0; max-width: 40vw; background: var(--paper) }
-td small { color: var(--faint); font-size: 11px; white-space: nowrap }
+td small { color: var(--faint); font-size: 11px }
 td em { color: var(--faint); font-size: 85% }
 .many { font-size: 13px } .many :is(th, td) { padding: .3rem .35rem } .many small { white-space: normal }
 tr:has(.oracle) { --paper: var(--oracle) } tr:has(.printed, .baseline) { --paper: var(--printed) }

@@ -46,9 +46,8 @@ def cell_text(value: Any) -> str:
 # %% ../../nbs/reporting/02_text.ipynb #c7e4bcc1
 def for_html(text: str) -> str:
     """An interval goes small, under its value."""
-    return re.sub(
-        r"(?<=[\d%]) (\([^()]* to [^()]*\)|±[\d.]+$)", r"<br><small>\1</small>", escape(" ".join(text.split()))
-    )
+    small = r'<br><small style="white-space:nowrap">\1</small>'  # JupyterLab does not read the page's styles
+    return re.sub(r"(?<=[\d%]) (\([^()]* to [^()]*\)|±[\d.]+$)", small, escape(" ".join(text.split())))
 
 
 def for_spreadsheet(value: Any) -> Any:
