@@ -1,5 +1,5 @@
 SHELL := bash
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 DATA ?= demo
 TARGET ?= item
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
@@ -36,9 +36,11 @@ lab: install
 
 install: .venv/.installed
 
-.venv/.installed: requirements.lock settings.ini pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "nextaction needs Python 3.11 or newer: set PYTHON.")'
-	test -x .venv/bin/python || $(PYTHON) -m venv .venv
+.venv/pyvenv.cfg: .python-version
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 14))' || { echo "nextaction needs Python 3.14: set PYTHON."; exit 1; }
+	PATH="$${PATH#*:}" $(PYTHON) -m venv --clear .venv
+
+.venv/.installed: .venv/pyvenv.cfg requirements.lock settings.ini pyproject.toml
 	.venv/bin/python -m pip install --quiet uv
 	uv pip install --quiet --compile-bytecode --python .venv -r requirements.lock
 	uv pip install --quiet --python .venv --no-deps --reinstall --editable .
@@ -55,4 +57,4 @@ lint: install
 	mypy
 
 lock: install
-	uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header --no-annotate pyproject.toml -o requirements.lock
+	uv pip compile --quiet --upgrade --universal --python-version 3.14 --all-extras --no-header --no-annotate pyproject.toml -o requirements.lock

@@ -83,7 +83,7 @@ def test_a_saved_model_reads_its_columns_by_name(tmp_path, monkeypatch):
     monkeypatch.setitem(SOURCES, "profile", Rearranged)
     pd.testing.assert_frame_equal(na.load(tmp_path).predict(session), fitted("hybrid").predict(session))
     monkeypatch.setitem(SOURCES, "profile", na.Source)
-    with pytest.raises(na.InputError, match="item/profile/age"):
+    with pytest.raises(na.InputError, match="category/profile/age"):
         na.load(tmp_path).predict(session)
 
 

@@ -44,7 +44,7 @@ def protect_inputs(out: Path, sources: Iterable[Any]) -> None:
 def _check_replacement(folder: Path, events: int) -> None:
     try:
         earlier = int(read_manifest(folder)["trained_on"]["events"])
-    except (InputError, LookupError, TypeError, ValueError):
+    except InputError, LookupError, TypeError, ValueError:
         return
     if 2 * events < earlier:
         raise InputError(

@@ -34,7 +34,7 @@ def _names(numbers: np.ndarray) -> pd.Series:
     """A name for each number. The first 5,376 numbers get different ones."""
     parts = [part.split() for part in SYLLABLES]
     sizes = [len(part) for part in parts]
-    first, middle, last = map(_words, parts, np.unravel_index(numbers * 1579 % np.prod(sizes), sizes))
+    first, middle, last = map(_words, parts, np.unravel_index(numbers * 1579 % np.prod(sizes), sizes), strict=True)
     return first + middle + last
 
 

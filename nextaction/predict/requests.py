@@ -73,7 +73,7 @@ def _actions(session: list[Any]) -> list[Action]:
             for action in given
             if (item := _item(action["item"]))
         ]
-    except (KeyError, TypeError):
+    except KeyError, TypeError:
         raise InputError("An action is an id, or a mapping such as {'item': 'a', 'event': 'view'}.") from None
     if None not in map(itemgetter(2), actions):
         return actions

@@ -115,7 +115,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         is_newer = manifest["format_version"] > FORMAT_VERSION
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         raise InputError(
             f"The model in {folder} is damaged ({MANIFEST} cannot be read): copy it or fit it again."
         ) from None

@@ -167,7 +167,8 @@ def _png(drawing: Canvas, dpi: int = 120) -> bytes:
 
 # %% ../../nbs/reporting/03_blocks.ipynb #89b4d518
 def _for_phones(drawing: Canvas) -> bytes:
-    narrow = deepcopy(drawing)
+    units = [axis.units for panel in drawing.axes for axis in (panel.xaxis, panel.yaxis)]
+    narrow = deepcopy(drawing, {id(own): own for own in units})  # an axis's categories cannot be copied, so are shared
     placed = [(panel, place) for panel in narrow.axes if (place := panel.get_subplotspec())]
     rows = 1
     if placed and all(place.get_geometry()[:2] == (1, len(placed)) for _, place in placed):

@@ -31,7 +31,7 @@ def record_in(folder: Path) -> dict[str, Any]:
         record = json.loads((folder / RECORD).read_bytes())
         if "nextaction" in record["versions"]:
             return record
-    except (OSError, ValueError, KeyError, TypeError):
+    except OSError, ValueError, KeyError, TypeError:
         pass
     raise InputError(f"{folder} exists and is not a nextaction report: give a new or empty folder.")
 

@@ -119,7 +119,8 @@ def swallows_rows(record: bytes, grammar: Grammar) -> bool:
     prose = mark + b" " if mark != b"\t" and mark + b" " not in first.partition(b'"')[0] else b"\n"
     fits = [line.count(mark) >= grammar.width - 1 >= line.count(mark) - line.count(prose) for line in later]
     is_bare = [line.count(mark) - line.count(prose) >= max(grammar.width - 2, 1) for line in later]
-    return first.count(mark) >= grammar.width - 1 and 2 * sum(map(min, fits, is_bare)) >= max(len(later), 1)
+    whole_rows = sum(map(min, fits, is_bare, strict=True))
+    return first.count(mark) >= grammar.width - 1 and 2 * whole_rows >= max(len(later), 1)
 
 # %% ../../../nbs/data/reading/06_delimited.ipynb #ea9cd0ef
 LINE = re.compile(rf"[^\r\n]*{END}".encode())

@@ -117,7 +117,8 @@ class Ranker:
 
     def __init__(self, arrays: Arrays, names: list[str], given: tuple[list[str], list[str]]) -> None:
         wanted = names[: len(arrays["feature_means"])], names[len(arrays["feature_means"]) :]
-        self.features, self.places = tuple(wanted[0]), None if wanted == given else list(map(_places, wanted, given))
+        self.features = tuple(wanted[0])
+        self.places = None if wanted == given else list(map(_places, wanted, given, strict=True))
         self.fixed = tuple(layers_of(arrays)), tuple(arrays[name] for name in SCALING), special_columns(*wanted)
 
     def own_columns(self, shortlist: Shortlist) -> Shortlist:

@@ -89,7 +89,8 @@ class Occasions(Source):
         places, owners = ranges(firsts, firsts + (surplus > 0.01).sum(axis=1)[firsts // surplus.shape[1]])
         pairs = np.append(rows, dated[owners]) << 32 | np.append(codes, self.learnt["codes"].take(places))
         pairs, at = np.unique(pairs, return_inverse=True)
-        own, shop = map(np.bincount, np.split(at, [len(rows)]), (shares, surplus.take(places)), [len(pairs)] * 2)
+        own = np.bincount(at[: len(rows)], shares, len(pairs))
+        shop = np.bincount(at[len(rows) :], surplus.take(places), len(pairs))
         offsets = np.searchsorted(pairs >> 32, np.arange(len(dates) + 1))
         return Lists(offsets, pairs.astype(np.int32), np.stack([own + shop / 4, own, shop], axis=1, dtype=np.float32))
 
