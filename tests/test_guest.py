@@ -54,8 +54,11 @@ print(keras.backend.backend(), dict(os.environ) == before)
 
 def test_fitting_changes_no_setting_of_the_process():
     code = """
-import jax
-settings = lambda: (os.environ.get("KERAS_BACKEND"), os.getcwd(), jax.config.values["jax_compilation_cache_dir"])
+import jax, multiprocessing, psutil
+settings = lambda: (
+    os.environ.get("KERAS_BACKEND"), os.getcwd(), jax.config.values["jax_compilation_cache_dir"],
+    multiprocessing.get_start_method(allow_none=True), psutil.Process().children(),
+)
 before = settings()
 na.fit("demo:1000", "rnn", "item", units=4, epochs=1)
 print(settings() == before)

@@ -48,7 +48,7 @@ def test_papermill_works_as_typed_in_a_terminal_and_shows_the_tours_model(checko
         [script("papermill"), "nbs/05_eval.ipynb", *options], cwd=checkout, timeout=300, **streams
     ).returncode
     shown = os.read(screen, 10**5).decode()
-    assert code == 0, shown
+    assert code == 0 and "The report is " in shown.strip().splitlines()[-1], shown
     report = checkout / shown.strip().splitlines()[-1].rpartition("The report is ")[2]
     results = pd.read_csv(report.with_name("results.csv"))
     assert set(results["target"]) == {"item", "category", "category_l2"} and set(results["test_set"]) == {

@@ -108,7 +108,7 @@ def _draw_lists(panel: Any, kinship: np.ndarray, variant: str) -> None:
     shown = kinship[:: max(len(kinship) // 12, 1)][:12]
     cells = pd.DataFrame(shown, range(1, len(shown) + 1), range(1, shown.shape[1] + 1))
     sns.heatmap(cells, mask=cells < 0, cmap=[*KINSHIP.values()], vmin=0, vmax=2, cbar=False, linewidths=1, ax=panel)
-    share = (kinship > 0).sum() / max((kinship >= 0).sum(), 1)
+    share = (kinship > 0).sum() / max(int((kinship >= 0).sum()), 1)
     panel.set(title=f"{variant}: {share:.0%} family", xlabel="rank", ylabel="session")
     panel.tick_params(axis="y", rotation=0)
     panel.grid(False)

@@ -48,7 +48,7 @@ def without_giveaways(labels: Labels, vocabulary: Vocabulary, prices: np.ndarray
     sold = np.isin(items, codes["item"][labels.is_purchase])
 
     def gives_away(has: np.ndarray) -> bool:
-        return 0 < sold.sum() < len(sold) and has[firsts[sold]].mean() - has[firsts[~sold]].mean() > 1 / 3
+        return bool(0 < sold.sum() < len(sold) and has[firsts[sold]].mean() - has[firsts[~sold]].mean() > 1 / 3)
 
     if "category" in codes and gives_away(codes["category"] != vocabulary.code_of["category"].get(NONE, -1)):
         del codes["category"]
