@@ -13,16 +13,16 @@ report: install
 book: install
 	python nbs/book.py $(ONLY)
 
-# Kernels check their indices in tests, and nothing is compiled for speed, since the data is tiny. Numba's cache knows
+# Kernels check their indices in tests, and are not compiled for speed, since the data is tiny. Numba's cache knows
 # neither that nor that a kernel in another file has changed, so each state of the source has its own.
 test: export NUMBA_BOUNDSCHECK = 1
 test: export NUMBA_OPT = 1
 test: export NUMBA_LOOP_VECTORIZE = 0
 test: export NUMBA_CACHE_DIR = $(CURDIR)/.test_cache/numba-$(shell cat $$(grep -rl --include='*.py' core.kernels nextaction | sort) | cksum | cut -d' ' -f1)
-test: export JAX_DISABLE_MOST_OPTIMIZATIONS = 1
 test: export JAX_COMPILATION_CACHE_DIR = $(CURDIR)/.test_cache/jax
 test: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS = 0
 test: export OMP_NUM_THREADS = 1
+test: export PYTHONDONTWRITEBYTECODE =
 test: install
 	$(MAKE) --no-print-directory -j 2 lint test-notebooks
 	pytest -n 2 --dist loadfile --no-loadscope-reorder

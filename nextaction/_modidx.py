@@ -2622,6 +2622,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                 'nextaction/reporting/parameters.py'),
                                                  'nextaction.reporting.parameters._checked': ( 'reporting/parameters.html#_checked',
                                                                                                'nextaction/reporting/parameters.py'),
+                                                 'nextaction.reporting.parameters._hasten_exit': ( 'reporting/parameters.html#_hasten_exit',
+                                                                                                   'nextaction/reporting/parameters.py'),
                                                  'nextaction.reporting.parameters._is_committed': ( 'reporting/parameters.html#_is_committed',
                                                                                                     'nextaction/reporting/parameters.py'),
                                                  'nextaction.reporting.parameters._typed_names': ( 'reporting/parameters.html#_typed_names',

@@ -8,6 +8,7 @@ __all__ = ['COMMON', 'COUNTS', 'PATHS', 'IN_TESTS', 'named_files', 'read_paramet
 
 # %% ../../nbs/reporting/04_parameters.ipynb #a59740bc
 import ast
+import gc
 import hashlib
 import json
 import os
@@ -16,7 +17,9 @@ import shutil
 import subprocess
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
+from functools import cache
 from pathlib import Path
+from threading import Thread, main_thread
 from types import SimpleNamespace
 from typing import Any
 
@@ -62,12 +65,24 @@ def _checked(name: str, value: Any, default: Any) -> Any:
     return dict(value) if isinstance(value, dict) else value
 
 
+@cache
+def _hasten_exit() -> None:
+    """As a worker of `nbdev_test` exits, IPython collects garbage once a notebook, which would take a minute."""
+
+    def freeze() -> None:
+        main_thread().join()
+        gc.freeze()
+
+    Thread(target=freeze).start()
+
+
 def read_parameters(defaults: Mapping[str, Any], namespace: Mapping[str, Any]) -> SimpleNamespace:
     """The checked parameters, from a notebook's variables."""
     for name in _typed_names(defaults, namespace):
         check_choice("parameter", name, defaults)
     values = {name: _checked(name, namespace.get(name, default), default) for name, default in defaults.items()}
     if os.environ.get("IN_TEST"):
+        _hasten_exit()
         values |= {name: small for name, small in IN_TESTS.items() if values.get(name, 0) == defaults.get(name)}
     return SimpleNamespace(**values)
 
