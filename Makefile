@@ -2,6 +2,7 @@ SHELL := bash
 PYTHON ?= python$(shell cat .python-version)
 DATA ?= demo
 TARGET ?= item
+INSTALL_OPTIONS ?= --compile-bytecode
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 .PHONY: report book test test-notebooks lab install export lint lock
@@ -42,7 +43,7 @@ install: .venv/.installed
 
 .venv/.installed: .venv/pyvenv.cfg requirements.lock settings.ini pyproject.toml
 	.venv/bin/python -m pip install --quiet uv
-	uv pip install --quiet --compile-bytecode --python .venv -r requirements.lock
+	uv pip install --quiet $(INSTALL_OPTIONS) --python .venv -r requirements.lock
 	uv pip install --quiet --python .venv --no-deps --reinstall --editable .
 	touch $@
 

@@ -60,6 +60,16 @@ def fitted(name):
     return na.fit(demo_split()[0], name)
 
 
+@pytest.fixture
+def quick_compiles():
+    """For tests that compile many networks and train each only briefly."""
+    import jax
+
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     if not os.environ.get("NEXTACTION_DATA"):

@@ -24,6 +24,8 @@ from nextaction.models.neural.updates import _queries
 from nextaction.models.neural.visitor import end_to_end
 from nextaction.thesis.beyond import item_ranks, trial_of
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 both_networks = pytest.mark.parametrize("name", ["hrnn", "joined"])
 
 

@@ -13,6 +13,8 @@ from nextaction.models.neural.encoder import Design
 from nextaction.models.neural.keras_cells import LAYERS, keras_on_jax
 from nextaction.models.neural.network import Layout, Network, blank_weights, layers_of
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def mrr(model, test=None, target="item"):
     results = na.evaluate(model, demo_split()[1] if test is None else test, target=target)
